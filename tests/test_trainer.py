@@ -178,7 +178,7 @@ def test_a_run_is_never_overwritten_or_resumed_as_another(tiny, tmp_path):
 
     shutil.copytree(run, tmp_path / "newer")
     state = tmp_path / "newer/checkpoints/step_2/state.json"
-    state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 2}))
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="upgrade vlm_rl"):
         train_colours(tiny("qwen2_vl"), tmp_path / "newer")
 

@@ -1,7 +1,8 @@
 """Config to objects: the only module that names the concrete engines and backends."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 import transformers
 
-from vlm_rl.algorithms.algorithm import Algorithm
+from vlm_rl.algorithms.algorithm import Algorithm, Needs
 from vlm_rl.algorithms.settings import AlgorithmSettings
+from vlm_rl.backends.backend import Backend
 from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.checkpoint import Checkpoints, checkpoint_to_resume
+from vlm_rl.collector import Collector
 from vlm_rl.curriculum import Curriculum
 from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Router
@@ -25,6 +28,7 @@ from vlm_rl.guards import Guards
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.plain import PlainPolicy
 from vlm_rl.models.policy import FastPolicy, Policy
+from vlm_rl.models.weights import OwnWeights, WeightSource
 from vlm_rl.rollout.embedded import EmbeddedEngine
 from vlm_rl.rollout.engine import Engine
 from vlm_rl.rollout.episodes import Rollout
@@ -36,6 +40,8 @@ from vlm_rl.trainer import Trainer
 from vlm_rl.types import Stage
 
 log = logging.getLogger(__name__)
+
+_STALE_IMPORTANCE_CAP = 2.0
 
 
 def open_model(settings: ModelSettings, key: str = "model.path") -> ModelLoader:
@@ -54,10 +60,51 @@ def open_for_sampling(settings: ModelSettings, key: str = "model.path") -> Model
 
 
 def build_engine(policy: Policy, settings: Settings) -> Engine:
+    """An embedded engine that samples from `policy` itself."""
     if isinstance(policy, PlainPolicy):
         return PlainEngine(policy)
     assert isinstance(policy, FastPolicy)
     return EmbeddedEngine(policy, settings.rollout)
+
+
+def open_engine(policy: Policy, loader: ModelLoader, settings: Settings) -> Engine:
+    """The engine that the settings choose. Sync its weights before sampling, and close it after."""
+    if settings.rollout.name == "embedded":
+        return build_engine(policy, settings)
+    from vlm_rl.rollout.sglang import SglangEngine
+
+    return SglangEngine(policy, loader.source, settings)
+
+
+@contextmanager
+def sampling_engine(loader: ModelLoader, settings: Settings) -> Iterator[tuple[Policy, Engine]]:
+    """A model ready to sample with any engine, for the commands that do not train."""
+    if settings.rollout.name == "embedded":
+        policy = loader.load_policy(merge_lora=False)
+        yield policy, build_engine(policy, settings)
+        return
+    policy, weights = loader.load_hollow()
+    policy.requires_grad_(False)
+    with closing(open_engine(policy, loader, settings)) as engine:
+        engine.sync_weights(weights)
+        yield policy, engine
+
+
+def build_backend(loader: ModelLoader, settings: Settings, needs: Needs) -> Backend:
+    backend: Callable[[Policy, Settings, bool, WeightSource], Backend] = FsdpBackend
+    if settings.backend.name == "megatron":
+        from vlm_rl.backends.megatron import MegatronBackend, check_model
+
+        check_model(loader.family, settings)
+        backend = MegatronBackend
+    torch.manual_seed(derive_seed(settings.seed, "adapters"))
+    trains_a_copy = world_size() > 1 or settings.backend.cpu_offload or backend is not FsdpBackend
+    if trains_a_copy and settings.rollout.name != "embedded":
+        policy, start = loader.load_hollow(needs.values)
+    else:
+        policy = loader.load_policy(needs.values)
+        start = OwnWeights(policy)
+    return backend(policy, settings, needs.reference, start)
 
 
 def task_check(tasks: Tasks, loader: ModelLoader, demonstrations: bool = False) -> TaskCheck:
@@ -98,36 +145,42 @@ def build_trainer(
     sampler = checked_sampler(settings, tasks, train, loader)
     if val is not None:
         checked_sampler(settings, tasks, val, loader)
-    checkpoints = Checkpoints(run, loader.source, _identity(settings, train, loader))
+    checkpoints = Checkpoints(run, loader.source, _identity(settings, train, loader), settings.trainer.keep_checkpoints)
     resumed = checkpoint_to_resume(run, settings.resume)
-    state = checkpoints.read_state(resumed) if resumed else {"step": 0}
+    state = checkpoints.resume_from(resumed) if resumed else {"step": 0}
     if state["step"] > settings.trainer.total_steps:
         raise UserError(
             f"{resumed} is past trainer.total_steps={settings.trainer.total_steps}: raise it, or change output_dir"
         )
 
-    torch.manual_seed(derive_seed(settings.seed, "adapters"))
-    algorithm = Algorithm(settings.algorithm, settings.sampling.max_new_tokens)
-    policy = loader.load_policy(with_values=algorithm.needs.values)
-    engine = build_engine(policy, settings)
+    algorithm = Algorithm(_with_correction(settings), settings.sampling.max_new_tokens)
     evaluator = None if val is None else tasks.evaluator(val, task_check(tasks, loader))
+    backend = build_backend(loader, settings, algorithm.needs)
+    engine = open_engine(backend.policy, loader, settings)
+    rollout = Rollout(tasks.envs, loader.family, engine, settings.sampling)
+    size, overlap = settings.trainer.groups_per_batch, settings.rollout.max_staleness > 0
     trainer = Trainer(
         settings=settings.trainer,
         seed=settings.seed,
-        sampler=sampler,
-        curriculum=Curriculum(settings.curriculum),
-        rollout=Rollout(tasks.envs, loader.family, engine, settings.sampling),
+        collector=Collector(sampler, Curriculum(settings.curriculum), rollout, size, overlap),
         algorithm=algorithm,
         warm_start=Algorithm(AlgorithmSettings(name="sft"), settings.sampling.max_new_tokens),
-        backend=FsdpBackend(policy, settings, with_reference=algorithm.needs.reference),
+        backend=backend,
         guards=Guards(settings.trainer, loader.dtype),
         checkpoints=checkpoints,
-        evaluate=build_evaluate(settings, tasks, evaluator, policy, engine) if evaluator else None,
+        evaluate=build_evaluate(settings, tasks, evaluator, backend.policy, engine) if evaluator else None,
     )
     if resumed:
         log.info(f"Resuming from {resumed}")
         trainer.restore(resumed, state)
     return trainer
+
+
+def _with_correction(settings: Settings) -> AlgorithmSettings:
+    """Stale samples always get the importance correction."""
+    if settings.rollout.max_staleness and settings.algorithm.importance_cap is None:
+        return replace(settings.algorithm, importance_cap=_STALE_IMPORTANCE_CAP)
+    return settings.algorithm
 
 
 def _identity(settings: Settings, train: Dataset, loader: ModelLoader) -> dict[str, Any]:

@@ -2,9 +2,9 @@
 
 import json
 import logging
-import os
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Mapping
 from itertools import takewhile
 from pathlib import Path
@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from vlm_rl import distributed
 from vlm_rl.errors import UserError
+from vlm_rl.models.shards import shard_paths
 from vlm_rl.models.trained import (
     DESCRIPTION_FILE,
     OPTIMIZER_FILE,
@@ -23,10 +24,12 @@ from vlm_rl.models.trained import (
     find_checkpoint,
     read_versioned_json,
 )
+from vlm_rl.pruning import prune
+from vlm_rl.tracking.files import sync
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 2: checksums, and a tensor file for each rank
 STATE_FILE = "state.json"
 
 
@@ -70,16 +73,36 @@ def _newest_whole(run: Path) -> Path | None:
 
 
 def _is_whole(folder: Path) -> bool:
-    """Whether its files are there, at their full length."""
+    """Whether its files are there, as they were written. Format 1 has no checksums, so only lengths are checked."""
     try:
-        for name in (STATE_FILE, DESCRIPTION_FILE):
-            if json.loads((folder / name).read_bytes())["format_version"] > FORMAT_VERSION:
-                return True  # not ours to judge; reading it says to upgrade
-        for name in (WEIGHTS_FILE, OPTIMIZER_FILE):
-            safe_open(folder / name, "pt")
-    except (OSError, ValueError, KeyError, SafetensorError):
+        state, description = (json.loads((folder / name).read_bytes()) for name in (STATE_FILE, DESCRIPTION_FILE))
+        if max(state["format_version"], description["format_version"]) > FORMAT_VERSION:
+            return True  # not ours to judge; reading it says to upgrade
+        for path in _tensor_files(folder):
+            safe_open(path, "pt")
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError):
         return False
-    return True
+    return state["format_version"] == 1 or state.get("checksums") == _checksums(folder, state)
+
+
+def _tensor_files(folder: Path) -> list[Path]:
+    return [path for name in (WEIGHTS_FILE, OPTIMIZER_FILE) for path in shard_paths(folder, name)]
+
+
+def _checksums(folder: Path, state: Mapping[str, Any]) -> dict[str, int]:
+    """CRC-32 of the state and of each tensor file. Ranks share the reading."""
+
+    def of_file(path: Path) -> int:
+        checksum = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                checksum = zlib.crc32(block, checksum)
+        return checksum
+
+    paths = _tensor_files(folder)
+    sums = distributed.shared_map(lambda own: list(map(of_file, own)), paths, [path.stat().st_size for path in paths])
+    rest = json.dumps({key: value for key, value in state.items() if key != "checksums"})
+    return {STATE_FILE: zlib.crc32(rest.encode())} | {path.name: one for path, one in zip(paths, sums, strict=True)}
 
 
 def _read_state(folder: Path) -> dict[str, Any]:
@@ -87,39 +110,35 @@ def _read_state(folder: Path) -> dict[str, Any]:
 
 
 class Checkpoints:
-    """`identity` holds what a resumed run must not change, by config key."""
+    """`identity` holds what a resumed run must not change, by config key. Every rank makes every call."""
 
-    def __init__(self, run: Path, source: ModelSource, identity: Mapping[str, Any]) -> None:
-        self._run, self._source, self._identity = run, source, json.loads(json.dumps(identity))
+    def __init__(self, run: Path, source: ModelSource, identity: Mapping[str, Any], keep: int = -1) -> None:
+        self._run, self._source, self._identity, self._keep = run, source, json.loads(json.dumps(identity)), keep
         self._branched_from: str | None = None  # another run's checkpoint, so that the same command can be run again
 
     def save(self, step: int, state: Mapping[str, Any], write_weights: Callable[[Path], None]) -> None:
-        """Every rank calls it, and takes part in `write_weights`."""
         final = self._run / "checkpoints" / f"step_{step}"
         partial = final.with_name(".partial")
         if distributed.gather(final.exists())[0]:
             return
-        if distributed.rank():
+        header = {"format_version": FORMAT_VERSION, "step": step, "identity": self._identity}
+        record = json.loads(json.dumps({**header, "branched_from": self._branched_from, **state}))
+        try:
+            _on_first_rank(lambda: _make_empty(partial))
             write_weights(partial)
-            return
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        write_weights(partial)
-        self._source.write(partial)
-        record = {
-            "format_version": FORMAT_VERSION,
-            "step": step,
-            "identity": self._identity,
-            "branched_from": self._branched_from,
-            **state,
-        }
-        (partial / STATE_FILE).write_text(json.dumps(record))
-        for path in (*partial.iterdir(), partial):
-            _sync(path)
-        partial.rename(final)
-        _sync(final.parent)
+            record["checksums"] = _checksums(partial, record)
+            _on_first_rank(lambda: self._complete(partial, record, final))
+        except UserError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise UserError(
+                f"step {step} could not be saved: {error}\nThe earlier checkpoints are untouched. If the disk is full, "
+                "free some of it, or lower trainer.keep_checkpoints; the same command then goes on."
+            ) from None
+        if self._keep > 0:
+            _on_first_rank(lambda: prune(self._run, self._keep))
 
-    def read_state(self, folder: Path) -> dict[str, Any]:
+    def resume_from(self, folder: Path) -> dict[str, Any]:
+        """Its state, if it fits this run."""
         state = _read_state(folder)
         is_own = folder.resolve().parent.parent == self._run.resolve()
         self._branched_from = state["branched_from"] if is_own else str(folder.resolve())
@@ -131,10 +150,24 @@ class Checkpoints:
                 )
         return state
 
+    def _complete(self, partial: Path, record: Mapping[str, Any], final: Path) -> None:
+        self._source.write(partial)
+        (partial / STATE_FILE).write_text(json.dumps(record))
+        for path in (partial / DESCRIPTION_FILE, partial / STATE_FILE, partial):
+            sync(path)
+        partial.rename(final)
+        sync(final.parent)
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+
+def _make_empty(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+
+
+def _on_first_rank(work: Callable[[], None]) -> None:
+    with distributed.together():
+        try:
+            if distributed.rank() == 0:
+                work()
+        except OSError as error:
+            raise UserError(str(error)) from None

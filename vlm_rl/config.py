@@ -80,10 +80,10 @@ def to_settings(config: DictConfig) -> Settings:
 
 
 def write_settings(settings: Settings, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / ".config.yaml"
-    partial.write_text(yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True), "utf-8")
-    partial.replace(folder / "config.yaml")
+    from vlm_rl.tracking.files import replacing
+
+    with replacing(folder / "config.yaml") as partial:
+        partial.write_text(yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True), "utf-8")
 
 
 def note_changed_settings(settings: Settings, folder: Path, step: int) -> None:
@@ -92,7 +92,8 @@ def note_changed_settings(settings: Settings, folder: Path, step: int) -> None:
     if not stored.exists():
         return
     then, now = (dict(_dotted_items(values, "")) for values in (yaml.safe_load(stored.read_bytes()), asdict(settings)))
-    changed = [key for key in now if now[key] != then.get(key) and not isinstance(now[key], Mapping)]
+    defaults = dict(_dotted_items(asdict(Settings()), ""))  # for keys that an earlier release did not have
+    changed = [key for key in now if now[key] != then.get(key, defaults.get(key)) and not isinstance(now[key], Mapping)]
     if changed := [key for key in changed if key not in ("resume", "output_dir")]:
         log.warning("Changed from here on: " + ", ".join(f"{key} ({then.get(key)} to {now[key]})" for key in changed))
         if any(key.startswith(("data.val", "eval.", "env.")) for key in changed):

@@ -45,12 +45,12 @@ def export(run_or_checkpoint: str | Path, out: str | Path, adapter: bool = False
 
 def _check_adapter_is_all(checkpoint: Path, source: ModelSource) -> None:
     from vlm_rl.models.parts import is_adapter
+    from vlm_rl.models.shards import read_shards
     from vlm_rl.models.trained import WEIGHTS_FILE
-    from vlm_rl.models.weights import read_tensors
 
     if not source.lora.rank:
         raise UserError(f"{checkpoint} was trained without LoRA, so it has no adapter: leave out --adapter")
-    names = read_tensors(checkpoint / WEIGHTS_FILE)
+    names = read_shards(checkpoint, WEIGHTS_FILE)
     if others := [name for name in names if name.startswith("model.") and not is_adapter(name)]:
         raise UserError(f"{checkpoint} also changes {others[0]}, which an adapter would lose: leave out --adapter")
 

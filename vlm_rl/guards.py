@@ -5,16 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from vlm_rl.errors import UserError
+from vlm_rl.errors import LastingFault
 from vlm_rl.settings import TrainerSettings
 from vlm_rl.types import Group, Metrics
 
 # Mean nats a token. Rounding alone stays well under these.
 PARITY_BOUNDS = {"float32": 1e-3, "bfloat16": 0.1}
-
-
-class LastingFault(UserError):
-    """The run saves a checkpoint and stops."""
 
 
 def parity(groups: Sequence[Group], policy_version: int) -> Metrics:

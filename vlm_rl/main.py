@@ -2,13 +2,15 @@
 
 import json
 import logging
+import os
+from contextlib import closing, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from vlm_rl.config import note_changed_settings, resume_command, run_command, write_settings
 from vlm_rl.errors import UserError
-from vlm_rl.launch import launch
+from vlm_rl.launch import count_ranks, launch, under_torchrun
 from vlm_rl.settings import Settings
 from vlm_rl.validation import validate_training
 
@@ -22,7 +24,12 @@ def train(settings: Settings) -> float | None:
         raise UserError("output_dir is not set: name the run's folder")
     if settings.about:
         log.info(settings.about)
-    return launch(partial(run_rank, go_on=resume_command(Path(settings.output_dir))), settings)
+    settings.backend.check_ranks(count_ranks(settings))
+    from vlm_rl.tracking.files import locked
+
+    folder = Path(settings.output_dir)
+    with nullcontext() if under_torchrun() and os.environ["RANK"] != "0" else locked(folder):
+        return launch(partial(run_rank, go_on=resume_command(folder)), settings)
 
 
 def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
@@ -41,26 +48,27 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
 
     loader = open_model(settings.model)
     trainer = build_trainer(settings, tasks, train_set, val_set, loader)
-    finished = trainer.step == settings.trainer.total_steps and (folder / "summary.json").exists()
-    distributed.barrier()  # every rank has seen the folder as it was
-    if finished:
-        log.warning(
-            f"{folder} has finished its {trainer.step} steps: raise trainer.total_steps, or name another output_dir"
-        )
-        return json.loads((folder / "summary.json").read_bytes())["final_reward"]
-    if distributed.rank():
-        trainer.run(Log())
-        return None
-    if trainer.resumed:
-        note_changed_settings(settings, folder, trainer.step)
-    write_settings(settings, folder)
-    data = {dataset.key: provenance_of(dataset) for dataset in (train_set, val_set) if dataset is not None}
-    write_provenance(folder, {"path": settings.model.path, **asdict(loader.source)}, data)
-    if go_on:
-        log.info(f"To go on after an interruption: {go_on}")
-    with RunLog(folder, settings.trainer.total_steps, trainer.step, mixed_envs=len(tasks.envs) > 1) as run_log:
-        trainer.run(run_log)
-        return run_log.finish()["final_reward"]
+    with closing(trainer.collector.rollout.engine):
+        finished = trainer.step == settings.trainer.total_steps and (folder / "summary.json").exists()
+        distributed.barrier()  # every rank has seen the folder as it was
+        if finished:
+            log.warning(
+                f"{folder} has finished its {trainer.step} steps: raise trainer.total_steps, or name another output_dir"
+            )
+            return json.loads((folder / "summary.json").read_bytes())["final_reward"]
+        if distributed.rank():
+            trainer.run(Log())
+            return None
+        if trainer.resumed:
+            note_changed_settings(settings, folder, trainer.step)
+        write_settings(settings, folder)
+        data = {dataset.key: provenance_of(dataset) for dataset in (train_set, val_set) if dataset is not None}
+        write_provenance(folder, {"path": settings.model.path, **asdict(loader.source)}, data)
+        if go_on:
+            log.info(f"To go on after an interruption: {go_on}")
+        with RunLog(folder, settings.trainer.total_steps, trainer.step, mixed_envs=len(tasks.envs) > 1) as run_log:
+            trainer.run(run_log)
+            return run_log.finish()["final_reward"]
 
 
 if __name__ == "__main__":

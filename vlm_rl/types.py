@@ -153,6 +153,10 @@ class Episode:
         return [logprob for turn in self.turns for logprob in turn.logprobs]
 
     @property
+    def branch_length(self) -> int:
+        return sum(len(turn.observation) + len(turn.reply.token_ids) for turn in self.turns)
+
+    @property
     def branch(self) -> Prompt:
         """Everything after the group's prompt."""
         return sum((turn.observation + Prompt(turn.reply.token_ids) for turn in self.turns), Prompt())

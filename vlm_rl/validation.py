@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from operator import attrgetter
 
-from vlm_rl.errors import UserError
+from vlm_rl.errors import UserError, refuse_any
 from vlm_rl.settings import LoraSettings, OptimSettings, Settings
 
 log = logging.getLogger(__name__)
@@ -15,8 +15,6 @@ _CHOICES = {
     "model.device": ("auto", "cpu", "cuda"),
     "data.on_bad_row": ("error", "skip"),
     "optim.schedule": ("constant", "linear", "cosine"),
-    "backend.name": ("fsdp",),
-    "rollout.name": ("embedded",),
 }
 
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
@@ -24,6 +22,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda value: value >= 1,
         "trainer.total_steps trainer.groups_per_batch trainer.patience sampling.max_new_tokens sampling.max_turns "
         "data.max_prompt_tokens backend.max_tokens_per_pack model.max_pixels model.min_pixels "
+        "backend.shard_size backend.tensor_parallel backend.pipeline_parallel backend.expert_parallel "
         "rollout.kv_cache_mb nproc",
     ),
     "at least 2": (lambda value: value >= 2, "sampling.max_episode_tokens"),
@@ -48,11 +47,11 @@ def validate(settings: Settings) -> None:
         for key in keys.split():
             if (value := attrgetter(key)(settings)) is not None and not (math.isfinite(value) and holds(value)):
                 raise UserError(f"{key}={value} is out of range: set it to a number {allowed}")
-    settings.algorithm.validate()
-    settings.curriculum.validate()
+    for section in ("algorithm", "curriculum", "backend", "rollout", "eval", "sample", "tracking"):
+        getattr(settings, section).validate()
     model, optim = settings.model, settings.optim
     trains_vision = not model.freeze_vision or model.train_projector
-    _refuse_any(
+    refuse_any(
         (
             model.train_projector and not model.freeze_vision,
             "model.train_projector trains the projector under a frozen tower: set model.freeze_vision=true, "
@@ -87,6 +86,10 @@ def validate(settings: Settings) -> None:
             f"optim.critic_lr would be ignored, because {settings.algorithm.name} has no critic: remove it",
         ),
         (
+            settings.trainer.keep_checkpoints < 1 and settings.trainer.keep_checkpoints != -1,
+            "trainer.keep_checkpoints takes a number from 1 up, or -1 to keep them all",
+        ),
+        (
             settings.algorithm.mini_batches > settings.trainer.groups_per_batch,
             "a mini-batch is whole groups: lower algorithm.mini_batches, or raise trainer.groups_per_batch",
         ),
@@ -94,7 +97,11 @@ def validate(settings: Settings) -> None:
 
 
 def validate_training(settings: Settings) -> None:
-    _refuse_any(
+    refuse_any(
+        (
+            settings.rollout.max_staleness > 0 and settings.algorithm.name == "sft",
+            "algorithm=sft samples nothing, so there is nothing to overlap: set rollout.max_staleness=0",
+        ),
         (settings.sampling.temperature == 0, "sampling.temperature=0 explores nothing: train with a value above 0"),
         (
             bool(settings.eval.baseline or settings.eval.replies),
@@ -116,9 +123,3 @@ def validate_training(settings: Settings) -> None:
 def warn_of_one_process(settings: Settings) -> None:
     if settings.nproc > 1:
         log.warning(f"nproc={settings.nproc} is for training: this command runs in one process")
-
-
-def _refuse_any(*faults: tuple[bool, str]) -> None:
-    for present, message in faults:
-        if present:
-            raise UserError(message)

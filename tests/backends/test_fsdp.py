@@ -7,7 +7,6 @@ from dataclasses import replace
 import pyarrow.parquet as pq
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from tests.helpers import colour_overrides, load_policy, noise, read_metrics, relative_error
 from vlm_rl import distributed
@@ -16,6 +15,7 @@ from vlm_rl.data.writer import user_prompt, write_parquet
 from vlm_rl.errors import UserError
 from vlm_rl.launch import launch
 from vlm_rl.main import run_rank
+from vlm_rl.models.shards import read_shards
 from vlm_rl.models.weights import stored_names
 from vlm_rl.settings import ModelSettings, Settings
 
@@ -77,7 +77,7 @@ def runs(tiny, tmp_path_factory):
 
 def weight_change(folder, settings):
     start = stored_names(load_policy(settings.model.path))
-    weights = load_file(folder / "checkpoints/step_3/weights.safetensors")
+    weights = read_shards(folder / "checkpoints/step_3", "weights.safetensors")
     return torch.cat(
         [
             (weights[name] - start.get(name, torch.zeros(())).detach()).flatten()
@@ -108,7 +108,7 @@ def test_mixed_precision_keeps_float32_shards(runs):
     root, _ = runs
     [alone, shared] = (read_metrics(root / f"bfloat16_{ranks}")[0] for ranks in (1, 2))
     assert shared["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.05)
-    weights = load_file(root / "bfloat16_2/checkpoints/step_3/weights.safetensors")
+    weights = read_shards(root / "bfloat16_2/checkpoints/step_3", "weights.safetensors")
     assert {weight.dtype for weight in weights.values()} == {torch.float32}
 
 

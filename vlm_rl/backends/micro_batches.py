@@ -17,12 +17,16 @@ def micro_batches(bundles: Iterable[Bundle], max_tokens: int) -> Iterator[list[B
         yield [part for part, _ in run]
 
 
+def episodes_in(bundles: Iterable[Bundle]) -> list[Episode]:
+    return [episode for bundle in bundles for episode in bundle.episodes]
+
+
 def tokens_in(bundle: Bundle) -> int:
-    return len(bundle.prompt) + sum(len(episode.branch) for episode in bundle.episodes)
+    return len(bundle.prompt) + sum(episode.branch_length for episode in bundle.episodes)
 
 
 def _split(bundle: Bundle, max_tokens: int) -> Iterator[tuple[Bundle, int]]:
-    sized = [(episode, len(episode.branch)) for episode in bundle.episodes]
+    sized = [(episode, episode.branch_length) for episode in bundle.episodes]
 
     def tokens(run: list[tuple[Episode, int]]) -> int:
         return len(bundle.prompt) + sum(length for _, length in run)

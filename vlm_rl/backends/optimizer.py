@@ -54,18 +54,21 @@ class MasterAdamW:
             for group, lr in zip(self._adam.param_groups, (self._settings.lr, self._settings.critic_lr), strict=True):
                 group["lr"] = lr * lr_scale
             self._adam.step()
-            with torch.no_grad():
-                for parameter, master in self._rounded:
-                    parameter.copy_(master)
+            self.round_masters()
         self._adam.zero_grad()
         return norm
+
+    @torch.no_grad()
+    def round_masters(self) -> None:
+        for parameter, master in self._rounded:
+            parameter.copy_(master)
 
     def state_dict(self) -> dict[str, Tensor]:
         state = self._adam.state
         return {
             f"{name}:{key}": value
             for name, master in self.masters.items()
-            for key, value in state.get(master, {}).items()
+            for key, value in sorted(state.get(master, {}).items())
         }
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:

@@ -1,5 +1,6 @@
 """From `model.path`, be it a hub id, a transformers folder or one of our checkpoints, to a family and a policy."""
 
+import copy
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,17 +20,20 @@ from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImag
 from transformers.processing_utils import ProcessorMixin
 from transformers.utils import cached_file
 
+from vlm_rl.distributed import gather, rank, together
 from vlm_rl.errors import UserError
 from vlm_rl.models.family import FastFamily, ModelFamily, ModelFiles
+from vlm_rl.models.hollow import FirstRankWeights, hollow_out
 from vlm_rl.models.kernels import use_fused_kernels
 from vlm_rl.models.parts import add_lora, choose_trainable, is_adapter, vision_parameters
 from vlm_rl.models.plain import PlainFamily, PlainPolicy
 from vlm_rl.models.policy import FastPolicy, Policy
 from vlm_rl.models.qwen_vl import QwenVL
+from vlm_rl.models.shards import read_shards
 from vlm_rl.models.smolvlm import SmolVLM
 from vlm_rl.models.trained import WEIGHTS_FILE, ModelSource, find_checkpoint
 from vlm_rl.models.vision_cache import VisionCache, cache_folder_for
-from vlm_rl.models.weights import copy_weights, read_tensors, stored_names
+from vlm_rl.models.weights import WeightSource, copy_weights, stored_names
 from vlm_rl.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -75,19 +79,27 @@ class ModelLoader:
             then = self._start.max_pixels
             log.warning(f"{self.checkpoint} was trained with model.max_pixels={then}, not {self.source.max_pixels}")
         self.family.limit_pixels(self.source.min_pixels, self.source.max_pixels)
-        self.inherited: set[str] = (
-            set()
-        )  # the weights that already differ from the base's, when starting from a checkpoint
+        self.inherited: set[str] = set()  # weights that a checkpoint has already changed
 
     def load_policy(self, with_values: bool = False, merge_lora: bool = True) -> Policy:
         """Merging a checkpoint's adapters into bfloat16 rounds part of them away, so only training does it."""
         model, value_head = self.load_model(merge_lora)
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        policy = self.make_policy(model, with_values)
-        policy.inherited = {f"model.{name}" for name in self.inherited}
-        if policy.value_head and value_head:
-            policy.value_head.load_state_dict(value_head)
-        return policy
+        choose_trainable(model, self.settings)
+        return self._as_policy(model.to(self.device), with_values, value_head)
+
+    def load_hollow(self, with_values: bool = False) -> tuple[Policy, WeightSource]:
+        """A policy whose weights are only shapes, but for a frozen vision side, and the source that hands them out.
+
+        Every rank calls it. The first alone reads the weights, and keeps them in the host's memory.
+        """
+        with together():
+            model, value_head = self.load_model() if rank() == 0 else (self._empty_model(), {})
+            choose_trainable(model, self.settings)
+        self.inherited, value_head = gather((self.inherited, value_head))[0]
+        kept = hollow_out(model, self.device)
+        policy = self._as_policy(model, with_values, value_head)
+        return policy, FirstRankWeights(policy, {f"model.{name}": weight for name, weight in kept.items()})
 
     def load_model(self, merge_lora: bool = True) -> tuple[Any, dict[str, Tensor]]:
         """A plain transformers model (peft's wrapper of it, if not merged), and the checkpoint's value head."""
@@ -97,7 +109,7 @@ class ModelLoader:
             )
         if self.checkpoint is None:
             return model, {}
-        stored = read_tensors(self.checkpoint / WEIGHTS_FILE)
+        stored = read_shards(self.checkpoint, WEIGHTS_FILE)
         weights = {name.removeprefix("model."): stored[name] for name in stored if name.startswith("model.")}
         value_head = {
             name.removeprefix("value_head."): stored[name] for name in stored if name.startswith("value_head.")
@@ -112,9 +124,23 @@ class ModelLoader:
         return wrapper.merge_and_unload(), value_head
 
     def make_policy(self, model: Any, with_values: bool) -> Policy:
+        choose_trainable(model, self.settings)
+        return self._as_policy(model.to(self.device), with_values, {})
+
+    def _empty_model(self) -> Any:
+        with torch.device("meta"):
+            config = copy.deepcopy(self.family.files.config)
+            return AutoModelForImageTextToText.from_config(config, dtype=getattr(torch, self.dtype))
+
+    def _as_policy(self, model: Any, with_values: bool, value_head: dict[str, Tensor]) -> Policy:
+        policy = self._wrap(model, with_values)
+        policy.inherited = {f"model.{name}" for name in self.inherited}
+        if policy.value_head and value_head:
+            policy.value_head.load_state_dict(value_head)
+        return policy
+
+    def _wrap(self, model: Any, with_values: bool) -> Policy:
         settings = self.settings
-        choose_trainable(model, settings)
-        model.to(self.device)
         if isinstance(self.family, PlainFamily):
             log.warning(f"{model.config.model_type} runs on the slower plain path: each episode repeats its prompt")
             if settings.vision_cache_dir:

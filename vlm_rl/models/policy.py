@@ -1,9 +1,10 @@
 """A transformers model as the trainer and the embedded engine use it."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -54,9 +55,10 @@ class Policy(nn.Module):
         self.vision_cache = vision_cache
         self.inherited: set[str] = set()  # weights that differ from the base model's though they may not train
         vocabulary, hidden_size = model.get_output_embeddings().weight.shape
-        self.value_head = ValueHead(hidden_size).to(model.device) if with_values else None
+        device = next(model.buffers(), model).device  # the weights themselves may be only shapes
+        self.value_head = ValueHead(hidden_size).to(device) if with_values else None
         bias = vocabulary_bias(vocabulary, family.chat.vocab_size, family.placeholder_ids)
-        self.register_buffer("bias", bias.to(model.device), persistent=False)
+        self.register_buffer("bias", bias.to(device), persistent=False)
         self.trains_vision = any(parameter.requires_grad for parameter in vision_parameters(model).values())
 
     @property
@@ -66,6 +68,12 @@ class Policy(nn.Module):
     def forward(self, bundles: Sequence[Bundle], temperature: float) -> Scores:
         """The scores of every sampled token, episodes end to end."""
         raise NotImplementedError
+
+    def twin(self, replacements: Mapping[Tensor, Tensor], own_features: bool) -> Self:
+        """A copy that has other tensors in place of some of the weights, and shares the rest."""
+        shared = [self.family, *self.parameters(), *([] if own_features else [self.vision_cache])]
+        memo = {id(item): item for item in shared} | {id(old): new for old, new in replacements.items()}
+        return copy.deepcopy(self, memo)
 
     def layers_called_once(self) -> Sequence[nn.Module]:
         """Layers that every `forward` calls exactly once, whatever it is given."""

@@ -57,7 +57,8 @@ class QwenVL(FastFamily):
         return positions[:, None].expand(3, -1, -1)
 
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
-        inputs = self.image_processor(images=[image.image for image in images], return_tensors="pt").to(model.device)
+        inputs = self.image_processor(images=[image.image for image in images], return_tensors="pt")
+        inputs = inputs.to(next(model.model.visual.parameters()).device)
         output = model.model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"], return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or [])]
         # Some transformers releases split a level by image, and some do not.

@@ -51,6 +51,7 @@ class SmolVLM(FastFamily):
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
         # One image a call, so that no tile is padding. `get_image_features` would drop a real all-zero tile as such.
         tiles = [self.image_processor(images=[[item.image]], return_tensors="pt")["pixel_values"][0] for item in images]
-        patches = model.model.vision_model(pixel_values=torch.cat(tiles).to(model.device, model.dtype))
+        tower = model.model.vision_model
+        patches = tower(pixel_values=torch.cat(tiles).to(tower.embeddings.patch_embedding.weight))
         features = model.model.connector(patches.last_hidden_state).flatten(0, 1)
         return list(features[:, None].split([image.num_tokens for image in images]))

@@ -9,7 +9,7 @@ from pathlib import Path
 from vlm_rl.errors import UserError
 from vlm_rl.settings import LoraSettings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 2: the tensors may lie in several files
 DESCRIPTION_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 OPTIMIZER_FILE = "optimizer.safetensors"

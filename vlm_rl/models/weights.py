@@ -1,7 +1,9 @@
-"""Moving named tensors between files and models."""
+"""Moving named tensors between files, models and engines."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError
@@ -9,11 +11,50 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from vlm_rl.errors import UserError
+from vlm_rl.models.policy import Policy
+
+NamedTensors = Iterator[tuple[str, Tensor]]
+
+
+class WeightSource(Protocol):
+    """Hands out a policy's weights one at a time, however they are spread over the ranks."""
+
+    policy: Policy  # for names, shapes, adapters and what trains; its tensors may be stale, or only shapes
+
+    def weights(self, names: Iterable[str]) -> NamedTensors:
+        """Whole, in the policy's precision and in the order asked. Every rank must ask for the same, and read all."""
+
+
+@dataclass
+class OwnWeights:
+    """The source of a policy that is whole."""
+
+    policy: Policy
+
+    def weights(self, names: Iterable[str]) -> NamedTensors:
+        parameters = stored_names(self.policy)
+        return ((name, parameters[name].detach()) for name in names)
 
 
 def stored_names(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
     """Parameters by the names that checkpoints use, which do not change when peft wraps a layer."""
     return {name.replace(".base_layer", ""): parameter for name, parameter in module.named_parameters()}
+
+
+def trained_weights(policy: Policy) -> dict[str, torch.nn.Parameter]:
+    return {name: weight for name, weight in stored_names(policy).items() if weight.requires_grad}
+
+
+@torch.no_grad()
+def refresh(policy: Policy, source: WeightSource | None) -> None:
+    """Bring a whole policy up to date. In one process it may be the very policy that trains."""
+    if source is None:
+        return
+    weights = trained_weights(policy)
+    for name, tensor in source.weights(weights):
+        if tensor.data_ptr() != weights[name].data_ptr():
+            weights[name].copy_(tensor)
+    policy.weights_changed()
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -9,7 +9,8 @@ from vlm_rl.batching import runs_that_fit
 from vlm_rl.models.attention import BranchAttention
 from vlm_rl.models.packing import Tree, pack
 from vlm_rl.models.policy import FastPolicy
-from vlm_rl.rollout.engine import Completion, Request
+from vlm_rl.models.weights import WeightSource, refresh
+from vlm_rl.rollout.engine import Completion, Engine, Request
 from vlm_rl.rollout.kv_cache import GroupCache
 from vlm_rl.rollout.sampling import choose_tokens, random_draws
 from vlm_rl.settings import RolloutSettings, SamplingSettings
@@ -21,7 +22,7 @@ _GROWTH = {"cpu": 32, "cuda": 128}
 _LOOK_INTERVAL = {"cpu": 1, "cuda": 16}
 
 
-class EmbeddedEngine:
+class EmbeddedEngine(Engine):
     def __init__(self, policy: FastPolicy, settings: RolloutSettings) -> None:
         self._policy = policy
         self._device = policy.device
@@ -37,8 +38,8 @@ class EmbeddedEngine:
         self._graphed = settings.cuda_graphs and on_gpu and not getattr(config, "num_experts", 0)
         self._stop_ids = torch.tensor(sorted(policy.family.stop_ids), device=self._device)
 
-    def sync_weights(self) -> None:
-        """Nothing to do: it reads the trainer's own tensors, and keeps no keys or values between calls."""
+    def sync_weights(self, source: WeightSource | None = None) -> None:
+        refresh(self._policy, source)
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[list[Completion]]:

@@ -1,16 +1,20 @@
 """The episode loop. Single-turn is its first pass."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from vlm_rl.distributed import shared_map
+from vlm_rl.background import in_background
+from vlm_rl.distributed import own_share, shared_map, world_size
 from vlm_rl.envs.base import BaseEnv, as_observation
 from vlm_rl.envs.stepping import step_env
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.family import ModelFamily
-from vlm_rl.rollout.engine import Completion, Engine, Fork, Request
+from vlm_rl.models.weights import WeightSource
+from vlm_rl.rollout.engine import Completion, Engine, EngineDown, Fork, Request
 from vlm_rl.seeds import derive_seed
 from vlm_rl.settings import SamplingSettings
 from vlm_rl.types import Episode, Group, Observation, Prompt, Reply, Task, Transition, Turn, text_of
@@ -37,21 +41,32 @@ _Respond = Callable[[list[list[_Playing]]], list[list[Completion]]]
 
 class Rollout:
     def __init__(self, envs: Mapping[str, BaseEnv], family: ModelFamily, engine: Engine, sampling: SamplingSettings):
-        self._envs, self._family, self._engine, self._sampling = envs, family, engine, sampling
+        self._envs, self._family, self.engine, self._sampling = envs, family, engine, sampling
         self._max_tokens = sampling.max_episode_tokens or family.context_length
         self.policy_version = 0
 
-    def sync_weights(self, policy_version: int) -> None:
-        self._engine.sync_weights()
+    def sync_weights(self, policy_version: int, source: WeightSource | None = None) -> None:
+        self.engine.sync_weights(source)
         self.policy_version = policy_version
 
-    def play(self, tasks: Sequence[Task], group_size: int) -> list[Group]:
-        def sample(waiting: list[list[_Playing]]) -> list[list[Completion]]:
-            requests = [Request(members[0].group.prompt, list(map(self._fork, members))) for members in waiting]
-            return self._engine.generate(requests, self._sampling)
+    def play(self, tasks: Sequence[Task], group_size: int, started: Future[list[Group]] | None = None) -> list[Group]:
+        """Ranks take whole groups. `started` is what `start` returned for the same tasks."""
 
-        # Ranks take whole groups. Their replies' lengths are not known yet, so each counts the same.
-        return shared_map(lambda own: self._run(own, group_size, sample), tasks, [1] * len(tasks))
+        def play_own(own: list[Task]) -> list[Group]:
+            return started.result() if started else self._run(own, group_size, self._sample)
+
+        known = [part for task in tasks for part in (task, *task.row.images)]
+        while True:
+            try:
+                return shared_map(play_own, tasks, self._costs(tasks, group_size), known)
+            except EngineDown as error:
+                self.engine.recover(error)
+                started = None
+
+    def start(self, tasks: Sequence[Task], group_size: int) -> Future[list[Group]]:
+        """Play this rank's share on another thread. Ranks talk only on the main one, in `play`."""
+        own = [tasks[index] for index in own_share(self._costs(tasks, group_size))]
+        return in_background(partial(self._run, own, group_size, self._sample))
 
     def demonstrate(self, tasks: Sequence[Task]) -> list[Group]:
         """One episode for each task, whose replies are the env's own ideal ones."""
@@ -65,6 +80,18 @@ class Rollout:
             return Completion(self._family.render_reply(replies[turn])[: self._room(playing)], ())
 
         return self._run(tasks, 1, lambda waiting: [list(map(script, members)) for members in waiting])
+
+    def _costs(self, tasks: Sequence[Task], group_size: int) -> list[int]:
+        """In tokens. The replies' lengths are not known yet, so each counts as the longest."""
+        costs = [group_size * self._sampling.max_new_tokens] * len(tasks)
+        for index, task in enumerate(tasks if world_size() > 1 else ()):
+            with suppress(BadRow):  # the env may show the model something other than the row's messages
+                costs[index] += self._family.count_tokens(task.row.messages)
+        return costs
+
+    def _sample(self, waiting: list[list[_Playing]]) -> list[list[Completion]]:
+        requests = [Request(members[0].group.prompt, list(map(self._fork, members))) for members in waiting]
+        return self.engine.generate(requests, self._sampling)
 
     def _run(self, tasks: Sequence[Task], group_size: int, respond: _Respond) -> list[Group]:
         waiting = [self._open(task, group_size) for task in tasks]

@@ -7,21 +7,22 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from vlm_rl.models.plain import PlainPolicy
-from vlm_rl.rollout.engine import Completion, Fork, Request
+from vlm_rl.models.weights import WeightSource, refresh
+from vlm_rl.rollout.engine import Completion, Engine, Fork, Request
 from vlm_rl.rollout.sampling import choose_tokens, random_draws
 from vlm_rl.settings import SamplingSettings
 from vlm_rl.types import Prompt
 
 
-class PlainEngine:
+class PlainEngine(Engine):
     def __init__(self, policy: PlainPolicy) -> None:
         self._policy = policy
         # The checkpoint's own defaults, such as a repetition penalty, would change the policy.
         stop_ids = sorted(policy.family.stop_ids)
         policy.model.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=stop_ids[0])
 
-    def sync_weights(self) -> None:
-        """Nothing to do: it reads the trainer's own tensors."""
+    def sync_weights(self, source: WeightSource | None = None) -> None:
+        refresh(self._policy, source)
 
     def generate(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[list[Completion]]:
         # One at a time: to return several, some transformers releases repeat a row's images in the wrong order.

@@ -8,6 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from vlm_rl.errors import UserError
+
 Record = dict[str, Any]
 
 
@@ -25,8 +29,27 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def sync(path: Path) -> None:
-    with path.open("ab") as file:
-        os.fsync(file.fileno())
+    """Put a file, or a folder's list of names, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other jobs out of a folder. The system lets go when the process ends, however it ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"another job is using {folder}: wait for it, or name another output_dir") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def plain(value: Any) -> Any:

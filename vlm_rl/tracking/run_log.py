@@ -34,6 +34,8 @@ class Log:
 
     def flush(self) -> None: ...
 
+    def checkpoint_saved(self) -> None: ...
+
 
 class RunLog(Log):
     """Log a step before saving its checkpoint: opening the log drops everything after `finished_steps`.

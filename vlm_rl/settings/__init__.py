@@ -8,6 +8,9 @@ from typing import Any
 
 from vlm_rl.algorithms.settings import AlgorithmSettings
 from vlm_rl.curriculum import CurriculumSettings
+from vlm_rl.settings.backend import BackendSettings
+from vlm_rl.settings.evaluation import EvalSettings, SampleSettings, TrackingSettings
+from vlm_rl.settings.rollout import RolloutSettings
 
 
 @dataclass(slots=True)
@@ -71,37 +74,15 @@ class OptimSettings:
 
 
 @dataclass(slots=True)
-class BackendSettings:
-    name: str = "fsdp"
-    max_tokens_per_pack: int = 4096
-    gradient_checkpointing: bool = False
-
-
-@dataclass(slots=True)
-class RolloutSettings:
-    name: str = "embedded"
-    kv_cache_mb: int | None = None  # None: a quarter of the GPU's memory, or 4 GB on a CPU
-    cuda_graphs: bool = True
-
-
-@dataclass(slots=True)
 class TrainerSettings:
     total_steps: int = 100
     groups_per_batch: int = 8
     checkpoint_interval: int = 0
+    keep_checkpoints: int = 3  # the newest ones, beside the best; -1 keeps all
     eval_interval: int = 0
     sft_steps: int = 0  # the first steps imitate the env's demonstrations
     parity_bound: float | None = None  # None: set by the precision
     patience: int = 3  # steps in a row with a fault, such as a parity gap over its bound, that stop the run
-
-
-@dataclass(slots=True)
-class EvalSettings:
-    num_episodes: int = -1
-    temperature: float = 0.0
-    baseline: str | None = None
-    replies: str | None = None
-    shuffled_images: bool = True
 
 
 @dataclass(slots=True)
@@ -117,6 +98,8 @@ class Settings:
     optim: OptimSettings = field(default_factory=OptimSettings)
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
+    sample: SampleSettings = field(default_factory=SampleSettings)
+    tracking: TrackingSettings = field(default_factory=TrackingSettings)
     output_dir: str | None = None
     seed: int = 0
     nproc: int = 1

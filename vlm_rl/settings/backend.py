@@ -1,0 +1,50 @@
+"""The `backend` section: how training is spread over ranks."""
+
+from dataclasses import dataclass
+
+from vlm_rl.errors import UserError, refuse_any
+
+_OWN_KEYS = {
+    "fsdp": ("shard_size", "cpu_offload"),
+    "megatron": ("tensor_parallel", "pipeline_parallel", "expert_parallel", "sequence_parallel"),
+}
+
+
+@dataclass(slots=True)
+class BackendSettings:
+    name: str = "fsdp"
+    max_tokens_per_pack: int = 4096
+    gradient_checkpointing: bool = False
+    shard_size: int | None = None  # ranks that share one copy of the weights; None: all of them
+    cpu_offload: bool = False
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    expert_parallel: int = 1
+    sequence_parallel: bool | None = None  # None: on whenever tensor_parallel is
+
+    def validate(self) -> None:
+        if self.name not in _OWN_KEYS:
+            raise UserError(f"backend.name={self.name} is unknown: choose one of {', '.join(_OWN_KEYS)}")
+        for name, keys in _OWN_KEYS.items():
+            for key in keys:
+                if name != self.name and getattr(self, key) != getattr(BackendSettings(), key):
+                    raise UserError(f"backend.{key} is not an option of {self.name}: set backend={name}, or remove it")
+        if self.sequence_parallel and self.tensor_parallel == 1:
+            raise UserError("backend.sequence_parallel works across tensor-parallel ranks: set backend.tensor_parallel")
+
+    def check_ranks(self, ranks: int) -> None:
+        layout = f"backend.tensor_parallel={self.tensor_parallel} x backend.pipeline_parallel={self.pipeline_parallel}"
+        needed = self.tensor_parallel * self.pipeline_parallel * self.expert_parallel
+        if self.expert_parallel > 1:
+            layout += f" x backend.expert_parallel={self.expert_parallel}"
+        refuse_any(
+            (
+                ranks % needed > 0,
+                f"{layout} needs a multiple of {needed} ranks, and this job has {ranks}: set nproc={needed}, "
+                "or start that many with torchrun",
+            ),
+            (
+                ranks % (self.shard_size or 1) > 0,
+                f"backend.shard_size={self.shard_size} does not divide this job's {ranks} ranks: change it or nproc",
+            ),
+        )
