@@ -193,4 +193,8 @@ def _identity(settings: Settings, train: Dataset, loader: ModelLoader) -> dict[s
         "algorithm.name": settings.algorithm.name,
         "seed": settings.seed,
         "the number of rows in data.train": len(train),
+        "the fingerprint of data.train's content": train.fingerprint(),
+        "data.shuffle": settings.data.shuffle,
+        "data.balance_by": settings.data.balance_by,
+        "curriculum.name": settings.curriculum.name,
     }

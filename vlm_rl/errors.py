@@ -1,5 +1,7 @@
 """Errors that the user can mend. Commands print them without a traceback."""
 
+import errno
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +24,28 @@ class Interrupted(KeyboardInterrupt):
     """A signal has ended the job. Its arguments are the signal's number and what to tell the user."""
 
 
+@contextmanager
+def explained_shortages() -> Iterator[None]:
+    """Running out of memory or disk is the user's to mend."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        raise UserError(
+            f"out of memory: {str(error).partition('. ')[0] or 'an allocation failed'}.\n"
+            "To train in less: lower backend.max_tokens_per_pack or model.max_pixels, set "
+            "backend.gradient_checkpointing=true, model.lora.rank=16 or backend.cpu_offload=true, or raise nproc.\n"
+            "To sample in less: lower rollout.kv_cache_mb. `python -m vlm_rl.check` estimates each part."
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(
+            f"the disk is full ({error}): free some of it, and the same command goes on from the last checkpoint"
+        ) from None
+
+
 def refuse_any(*faults: tuple[bool, str]) -> None:
     for present, message in faults:
         if present:
@@ -31,7 +55,8 @@ def refuse_any(*faults: tuple[bool, str]) -> None:
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
     try:
-        yield
+        with explained_shortages():
+            yield
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_rl.background import in_background
-from vlm_rl.errors import Interrupted, UserError
+from vlm_rl.errors import Interrupted, UserError, explained_shortages
 from vlm_rl.settings import Settings
 from vlm_rl.signals import StopRequest
 
@@ -134,7 +134,8 @@ def _started_rank(
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
     try:
-        out.send(_as_rank(job, settings, rank, rendezvous))
+        with explained_shortages():
+            out.send(_as_rank(job, settings, rank, rendezvous))
     except (UserError, Interrupted) as error:
         out.send(error)
         orphaned.result()

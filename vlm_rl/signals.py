@@ -1,18 +1,17 @@
 """Ctrl-C and SIGTERM as requests to stop, which a job answers when it is safe."""
 
+import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-NOTICE = b"\nStopping once the work so far is saved. Ctrl-C again stops at once.\n"
-
 
 class StopRequest:
     """Within the block, `number` is the signal that has come, or 0. Ctrl-C after that stops at once."""
 
-    def __init__(self, on_signal: Callable[[], object] = lambda: os.write(2, NOTICE)) -> None:
+    def __init__(self, on_signal: Callable[[], object] = lambda: None) -> None:
         self.number = 0
         self._on_signal = on_signal
         self._handlers: dict[int, Any] = {}
@@ -30,6 +29,8 @@ class StopRequest:
     def _note(self, number: int, _: object) -> None:
         if not self.number:
             self.number = number
+            if multiprocessing.parent_process() is None:  # a rank's launcher has said it
+                os.write(2, b"\nStopping once the work so far is saved. Ctrl-C again stops at once.\n")
             self._on_signal()
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
