@@ -128,32 +128,6 @@ def test_a_resumed_run_equals_an_unbroken_one(tiny, tmp_path, stop, options):
     torch.testing.assert_close(weights(tmp_path / "resumed", 4), weights(tmp_path / "unbroken", 4), atol=0, rtol=0)
 
 
-def test_a_save_that_is_cut_short_leaves_the_last_checkpoint_in_use(tiny, tmp_path, monkeypatch):
-    run, save = tmp_path / "run", FsdpBackend.save
-    train_colours(tiny("qwen2_vl"), run)
-
-    def fail_midway(self, folder):
-        save(self, folder)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(FsdpBackend, "save", fail_midway)
-        train_colours(tiny("qwen2_vl"), run, "trainer.total_steps=3")
-    assert not (run / "checkpoints/step_3").exists()
-    assert [step["step"] for step in train_colours(tiny("qwen2_vl"), run, "trainer.total_steps=3")] == [1, 2, 3]
-
-
-def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_it_used(tiny, tmp_path, caplog):
-    run = tmp_path / "run"
-    train_colours(tiny("qwen2_vl"), run, "trainer.checkpoint_interval=1")
-    whole = {name: weight.clone() for name, weight in weights(run, 2).items()}
-    path = run / "checkpoints/step_2/weights.safetensors"
-    path.write_bytes(path.read_bytes()[:-100])
-    train_colours(tiny("qwen2_vl"), run)
-    assert "step_2 is damaged" in caplog.text
-    torch.testing.assert_close(weights(run, 2), whole, atol=0, rtol=0)
-
-
 def test_a_run_is_never_overwritten_or_resumed_as_another(tiny, tmp_path):
     run = tmp_path / "run"
     before = train_colours(tiny("qwen2_vl"), run, "trainer.checkpoint_interval=1")

@@ -1,7 +1,6 @@
-"""Two real ranks against one process. Starting ranks is slow, so one launch runs every case."""
+"""Real ranks against one process. Starting ranks is slow, so one launch runs many cases."""
 
 import json
-import multiprocessing
 from dataclasses import replace
 
 import pyarrow.parquet as pq
@@ -12,12 +11,10 @@ from tests.helpers import colour_overrides, load_policy, noise, read_metrics, re
 from vlm_rl import distributed
 from vlm_rl.config import compose
 from vlm_rl.data.writer import user_prompt, write_parquet
-from vlm_rl.errors import UserError
 from vlm_rl.launch import launch
-from vlm_rl.main import run_rank
+from vlm_rl.main import run_rank, train
 from vlm_rl.models.shards import read_shards
 from vlm_rl.models.weights import stored_names
-from vlm_rl.settings import ModelSettings, Settings
 
 TRAINED_VISION = "model.freeze_vision=false"
 CASES = {
@@ -62,7 +59,8 @@ def runs(tiny, tmp_path_factory):
     def settings(case, name, *more):
         family, overrides = CASES[case]
         # A large eps keeps Adam from blowing up the rounding noise in gradients that are truly zero.
-        common = ["trainer.total_steps=3", "data.shuffle=false", "optim.eps=1e-3", "eval.num_episodes=3"]
+        common = ["trainer.total_steps=3", "data.shuffle=false", "optim.eps=1e-3", "algorithm.group_size=3"]
+        common += ["eval.num_episodes=3"] if case == "ppo" else []
         return compose(colour_overrides(tiny(family), root / name, *common, *overrides, *more))
 
     for case in CASES:
@@ -72,6 +70,9 @@ def runs(tiny, tmp_path_factory):
     jobs += [settings("ppo", "one_then_two"), settings("ppo", "two_then_one", "trainer.total_steps=2")]
     launch(Jobs(jobs), replace(jobs[0], nproc=2))
     run_rank(settings("ppo", "two_then_one"))
+    hybrid = ["backend.shard_size=2", "backend.cpu_offload=true"]
+    train(settings("grpo_uneven", "hybrid_then_offload", "nproc=4", *hybrid, "trainer.total_steps=2"))
+    train(settings("grpo_uneven", "hybrid_then_offload", "backend.cpu_offload=true"))
     return root, settings
 
 
@@ -89,19 +90,31 @@ def weight_change(folder, settings):
 
 @pytest.mark.parametrize(
     ("case", "name"),
-    [*((case, f"{case}_2") for case in CASES if case != "bfloat16"), ("ppo", "one_then_two"), ("ppo", "two_then_one")],
+    [
+        *((case, f"{case}_2") for case in CASES if case != "bfloat16"),
+        ("ppo", "one_then_two"),
+        ("ppo", "two_then_one"),
+        ("grpo_uneven", "hybrid_then_offload"),
+    ],
 )
-def test_two_ranks_equal_one_process(runs, case, name):
+def test_ranks_equal_one_process(runs, case, name):
     root, settings = runs
     alone, shared = root / f"{case}_1", root / name
     for expected, actual in zip(read_metrics(alone), read_metrics(shared), strict=True):
+        assert expected["grad_norm"] > 0
         assert actual["loss/total"] == pytest.approx(expected["loss/total"], rel=1e-4, abs=1e-6)
         assert actual["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
         assert actual.get("parity/logprob_max_abs", 0) < 1e-4 and actual.keys() == expected.keys()
     replies = [pq.read_table(folder / "episodes")["reply_token_ids"] for folder in (alone, shared)]
     assert replies[0].to_pylist() == replies[1].to_pylist()
-    assert json.loads((shared / "eval.json").read_text()) == json.loads((alone / "eval.json").read_text())
+    if case == "ppo":
+        assert json.loads((shared / "eval.json").read_text()) == json.loads((alone / "eval.json").read_text())
     assert relative_error(*(weight_change(folder, settings(case, name)) for folder in (shared, alone))) < 1e-3
+
+
+def test_each_rank_writes_about_its_share_of_a_checkpoint(runs):
+    sizes = [path.stat().st_size for path in sorted((runs[0] / "ppo_2/checkpoints/step_3").glob("weights*"))]
+    assert len(sizes) == 2 and min(sizes) > 0.7 * max(sizes)
 
 
 def test_mixed_precision_keeps_float32_shards(runs):
@@ -110,15 +123,3 @@ def test_mixed_precision_keeps_float32_shards(runs):
     assert shared["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.05)
     weights = read_shards(root / "bfloat16_2/checkpoints/step_3", "weights.safetensors")
     assert {weight.dtype for weight in weights.values()} == {torch.float32}
-
-
-def fail_on_rank_one(_):
-    if distributed.rank() == 1:
-        raise UserError("rank one's own trouble " + "." * 100_000)
-    distributed.barrier()
-
-
-def test_a_rank_that_fails_ends_the_job_with_its_own_error():
-    with pytest.raises(UserError, match="rank one's own trouble"):
-        launch(fail_on_rank_one, Settings(nproc=2, model=ModelSettings(device="cpu")))
-    assert not multiprocessing.active_children()

@@ -1,0 +1,58 @@
+"""Real training processes that start quickly: they fork from a server that has imported the libraries."""
+
+import multiprocessing
+import os
+import runpy
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+
+
+def start_command(arguments, output, prepare=None):
+    """`python -m vlm_rl.main ARGUMENTS` in a session of its own, printing to the file `output`."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["vlm_rl.build"])
+    process = context.Process(target=_command, args=(arguments, output, prepare))
+    process.start()
+    return process
+
+
+def _command(arguments, output, prepare):
+    os.setsid()
+    with open(output, "w") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    sys.stdout, sys.stderr = (os.fdopen(descriptor, "w", 1, closefd=False) for descriptor in (1, 2))
+    fork = multiprocessing.get_context("fork")
+    multiprocessing.get_context = lambda _: fork  # this process has the libraries, so its ranks need no server
+    if prepare:
+        prepare()
+    sys.argv = ["main.py", *arguments]
+    runpy.run_module("vlm_rl.main", run_name="__main__")
+
+
+def session_of(process):
+    members = []
+    for other in psutil.process_iter():
+        with suppress(psutil.Error, ProcessLookupError):
+            if os.getsid(other.pid) == process.pid and other.status() != psutil.STATUS_ZOMBIE:
+                members.append(other)
+    return members
+
+
+def wait_until(holds, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
+def ended(process):
+    """Its exit code, once nothing that it started is left."""
+    wait_until(lambda: process.exitcode is not None and not session_of(process))
+    return process.exitcode
