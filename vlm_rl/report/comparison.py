@@ -1,0 +1,118 @@
+"""Several runs side by side: the settings that differ, and their results."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from vlm_rl.errors import UserError
+from vlm_rl.report.curves import overlaid_curves
+from vlm_rl.report.results import Score, gain, score
+from vlm_rl.report.runs import Run
+from vlm_rl.report.sizes import as_text, clip
+from vlm_rl.tracking.files import Record
+
+MOST_COLUMNS = 5
+_NOT_COMPARED = {"output_dir", "resume", "about"}
+_SETS_THE_TASK = ("data.val", "env.", "eval.num_episodes", "eval.temperature")
+
+
+def comparison_of(folders: Sequence[Path], out: Path) -> Record:
+    runs = [_read_or_explain(folder) for folder in folders]
+    root = Path(os.path.commonpath([folder.parent for folder in folders]))
+    differences = differing_settings(runs)
+    leading = leading_keys(differences)[:MOST_COLUMNS]
+    rows = []
+    for place, run in enumerate(runs):
+        name, page = str(run.folder.relative_to(root)), run.folder / "report.html"
+        settings = {key: clip(differences[key].get(place, "–"), 40) for key in leading}
+        described = ", ".join(f"{key}={value}" for key, value in list(settings.items())[:3] if run.settings)
+        rows.append(
+            {
+                "name": name,
+                "label": f"{name} ({described})" if described else name,
+                "link": quote(os.path.relpath(page, out.parent.resolve())) if page.exists() else None,
+                "status": run.status,
+                "settings": settings,
+                "scores": _scores(run),
+                "flags": [one for one in run.results.get("model", {}).get("verdict", []) if _is_flag(one)],
+            }
+        )
+    headings = [key for key in rows[0]["scores"] if any(row["scores"][key].value is not None for row in rows)]
+    return {
+        "root": root,
+        "rows": rows,
+        "leading": leading,
+        "headings": headings,
+        "differences": differences,
+        "verdict": _verdict(rows, differences),
+        "curves": overlaid_curves(runs, [row["label"] for row in rows]),
+    }
+
+
+def differing_settings(runs: Sequence[Run]) -> dict[str, dict[int, str]]:
+    """Each key's value by the run's place. A job that failed before it wrote its config has none."""
+    known = {place: run.settings for place, run in enumerate(runs) if run.settings}
+    keys = dict.fromkeys(key for settings in known.values() for key in settings if key not in _NOT_COMPARED)
+    values = {key: {place: as_text(settings.get(key)) for place, settings in known.items()} for key in keys}
+    return {key: own for key, own in values.items() if len(set(own.values())) > 1}
+
+
+def leading_keys(differences: dict[str, dict[int, str]]) -> list[str]:
+    """Without the keys that follow from a choice of group, as a group size does from algorithm=grpo."""
+
+    def follows(key: str, choice: str) -> bool:
+        if key == choice or choice not in differences:
+            return False
+        chosen = list(differences[choice].values())
+        return len(set(zip(chosen, differences[key].values(), strict=True))) == len(set(chosen))
+
+    return [
+        key
+        for key in differences
+        if not any(follows(key, f"{key.partition('.')[0]}.{leaf}") for leaf in ("name", "_target_"))
+    ]
+
+
+def _read_or_explain(folder: Path) -> Run:
+    try:
+        return Run.read(folder)
+    except UserError as error:
+        return Run(folder, fault=str(error))
+
+
+def _scores(run: Run) -> dict[str, Score]:
+    model = run.results.get("model", {})
+    return {
+        "Held-out reward": score(model),
+        "Gain over baseline": gain(run.results),
+        "Images shuffled": score(model.get("shuffled_images")),
+        "Constant answer": score(model.get("constant_answer")),
+        "Held-out accuracy": score(model, "accuracy"),
+        "Final training reward": Score(run.summary.get("final_reward")),
+    }
+
+
+def _is_flag(sentence: Record) -> bool:
+    return sentence["level"] in ("warning", "bad")
+
+
+def _verdict(rows: Sequence[Record], differences: dict[str, dict[int, str]]) -> list[Record]:
+    def having(key: str) -> list[tuple[Score, Record]]:
+        return [(row["scores"][key], row) for row in rows if row["scores"][key].value is not None]
+
+    key = "Held-out reward" if having("Held-out reward") else "Final training reward"
+    if not (scored := having(key)):
+        return [{"level": "info", "text": "No run has a result yet."}]
+    best, winner = max(scored, key=lambda pair: pair[0].value or 0.0)
+    sentences = [("info", f"The highest {key.lower()} is {best.value:.3f}, in run {winner['label']}.")]
+    rivals = [own for own, row in scored if row is not winner]
+    if close := [own for own in rivals if own.interval and best.interval and own.interval[1] >= best.interval[0]]:
+        text = f"Its 95% interval overlaps that of {len(close)} of the other {len(rivals)}: the order may be noise."
+        sentences.append(("warning", text))
+    sentences += [(flag["level"], f"In that run: {flag['text']}") for flag in winner["flags"]]
+    if unlike := [key for key in differences if key.startswith(_SETS_THE_TASK)]:
+        sentences.append(("warning", f"The runs differ in {unlike[0]}, so their rewards may not compare."))
+    if missing := len(rows) - len(scored):
+        sentences.append(("warning", f"There is no {key.lower()} for {missing} of the {len(rows)} runs."))
+    return [{"level": level, "text": text} for level, text in sentences]

@@ -1,0 +1,111 @@
+"""Metrics as curves, averaged over spans of steps when there are too many to draw."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from vlm_rl.report.results import score
+from vlm_rl.report.runs import Run
+from vlm_rl.report.sizes import clip, spread
+from vlm_rl.tracking.files import Record
+
+CURVE_POINTS = 400
+PAGE_POINTS = 50_000
+
+# In a comparison each of these keys is a chart of its own.
+COMPARED = {
+    "reward/mean": "Training reward",
+    "env/accuracy": "Training accuracy",
+    "loss/kl": "KL to the reference, in the loss",
+    "advantage/kl": "KL to the reference, in the reward",
+    "policy/approx_kl": "KL within a step",
+    "policy/entropy": "Entropy (nats)",
+    "reply/tokens_mean": "Reply length (tokens)",
+    "grad_norm": "Gradient norm",
+    "time/step": "Time per step (s)",
+}
+_NOT_PARTS = {"reward/mean", "reward/std", "reward/min", "reward/max", "reward/failed"}
+_NOT_DRAWN = {"step", "time/unix", "curriculum/stage"}
+
+
+def run_curves(run: Run) -> Record:
+    """The main charts, and one more for every other metric."""
+    keys = sorted(set[str]().union(*run.metrics) - _NOT_DRAWN)
+    by_env = {key.split("/")[1]: key for key in keys if key.startswith("by_env/") and key.endswith("/reward/mean")}
+    keys = [key for key in keys if not key.startswith("by_env/")]
+    span = span_of(len(run.metrics), len(keys) + len(by_env))
+    points = {key: thinned(run.metrics, key, span) for key in [*keys, *by_env.values()]}
+    points = {key: curve for key, curve in points.items() if curve["x"]}
+
+    def under(prefix: str) -> dict[str, str]:
+        return {key.removeprefix(prefix): key for key in points if key.startswith(prefix)}
+
+    layout: dict[str, Mapping[str, str]] = {
+        "Reward": {"training": "reward/mean"},
+        "Reward's parts": {name: key for name, key in under("reward/").items() if key not in _NOT_PARTS},
+        "Reward by env": by_env,
+        "Accuracy in training": {name: key for name, key in under("env/").items() if "accuracy" in name},
+        "KL": {"to the reference": "loss/kl", "in the reward": "advantage/kl", "within a step": "policy/approx_kl"},
+        "Entropy (nats)": {"entropy": "policy/entropy"},
+        "Reply length (tokens)": {"mean": "reply/tokens_mean", "longest": "reply/tokens_max"},
+        "Time per phase (s)": {name.replace("step", "whole step"): key for name, key in under("time/").items()},
+    }
+    main = {
+        title: [{"name": clip(name), **points[key]} for name, key in lines.items() if key in points]
+        for title, lines in layout.items()
+    }
+    if run.metrics and (curve := held_out(run))["x"]:
+        main["Reward"].append({"name": "held out", "sparse": True, **curve})
+    drawn = {key for lines in layout.values() for key in lines.values()}
+    more = {clip(key): [{"name": clip(key), **curve}] for key, curve in points.items() if key not in drawn}
+    return {"main": _charts(main), "more": _charts(more), "span": span, "stages": stages_of(run)}
+
+
+def overlaid_curves(runs: Sequence[Run], labels: Sequence[str]) -> Record:
+    span = span_of(max(len(run.metrics) for run in runs), len(runs) * len(COMPARED))
+    curves = {"Held-out reward": [held_out(run) | {"sparse": True} for run in runs]}
+    curves |= {title: [thinned(run.metrics, key, span) for run in runs] for key, title in COMPARED.items()}
+    charts = {
+        title: [{"name": labels[place], "colour": place, **curve} for place, curve in enumerate(own) if curve["x"]]
+        for title, own in curves.items()
+    }
+    stages = [stages_of(run) for run in runs if run.metrics]
+    shared = stages[0] if stages and all(own == stages[0] for own in stages) else []
+    return {"main": _charts(charts), "more": [], "span": span, "stages": shared}
+
+
+def span_of(steps: int, curves: int) -> int:
+    """How many steps make one point."""
+    return max(1, math.ceil(steps / CURVE_POINTS), math.ceil(steps * curves / PAGE_POINTS))
+
+
+def thinned(records: Sequence[Record], key: str, span: int) -> Record:
+    """Each span's mean, drawn at its last step."""
+    x, y = [], []
+    for start in range(0, len(records), span):
+        chunk = records[start : start + span]
+        values = [value for record in chunk if isinstance(value := record.get(key), int | float)]
+        if values and math.isfinite(mean := sum(values) / len(values)):
+            x.append(chunk[-1]["step"])
+            y.append(float(f"{mean:.4g}"))
+    return {"x": x, "y": y}
+
+
+def held_out(run: Run) -> Record:
+    scored = [entry for entry in run.history if score(entry["results"]).value is not None]
+    scored = spread(scored, CURVE_POINTS)
+    return {"x": [entry["step"] for entry in scored], "y": [round(entry["results"]["reward"], 4) for entry in scored]}
+
+
+def stages_of(run: Run) -> list[Record]:
+    """Where each stage began. A run of one stage has nothing to mark."""
+    starts: dict[int, int] = {}
+    for record in run.metrics:
+        if (stage := record.get("curriculum/stage")) is not None:
+            starts.setdefault(int(stage), record["step"])
+    names = {index: stage.get("name") for index, stage in enumerate(run.settings.get("curriculum.stages") or [])}
+    stages = [{"index": index, "step": step, "name": names.get(index) or "unnamed"} for index, step in starts.items()]
+    return stages if len(stages) > 1 else []
+
+
+def _charts(lines: Mapping[str, list[Record]]) -> list[Record]:
+    return [{"title": title, "lines": own} for title, own in lines.items() if own]

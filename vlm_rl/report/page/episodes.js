@@ -1,0 +1,102 @@
+"use strict";
+// The episode browser. `data` and `element` come from charts.js.
+
+const CARDS_AT_ONCE = 10;
+const STOPS = { length: "cut off: reply too long", context: "cut off: context full", turns: "cut off: too many turns" };
+
+const div = (className, ...children) => element("div", { className }, ...children);
+const tag = (text, className = "") => element("bdi", { className }, text);
+const text = (content, className = "") => div(`text ${className}`, content);
+const labelled = (label, content) => div("labelled", element("small", {}, label), text(content));
+const figure = (value) => value?.toFixed(3) ?? "–";
+
+function pictures(digests) {
+  const picture = (digest) => digest in data.browser.images
+    ? element("img", { src: `data:image/jpeg;base64,${data.browser.images[digest]}`, alt: "What the model was shown" })
+    : div("missing", "image not kept");
+  return div("images", ...digests.map(picture));
+}
+
+function turnView(turn, place, turns) {
+  return div("turn",
+    turns.length > 1 && element("small", {}, `Turn ${place + 1}, reward ${figure(turn.reward)}`),
+    turn.images.length > 0 && pictures(turn.images),
+    turn.shown !== "" && text(turn.shown, "shown"),
+    text(turn.reply, "reply"));
+}
+
+function episodeView({ turns, reward, advantage, parts, stop_reason, scripted, info }) {
+  return div(`episode ${advantage > 0 ? "ahead" : advantage < 0 ? "behind" : ""}`,
+    ...turns.map(turnView),
+    div("tags",
+      tag(reward === null ? "failed" : `reward ${figure(reward)}`, "reward"),
+      advantage !== null && tag(`advantage ${advantage > 0 ? "+" : ""}${figure(advantage)}`, "advantage"),
+      ...Object.entries(parts).map(([name, value]) => tag(`${name} ${figure(value)}`)),
+      STOPS[stop_reason] && tag(STOPS[stop_reason]),
+      scripted && tag("given, not sampled")),
+    info !== "" && element("details", {}, element("summary", {}, "info"), text(info)));
+}
+
+function columnView({ title, images, episodes, count }) {
+  return div("column",
+    title !== "" && element("h4", {}, title),
+    div("replies", ...episodes.map(episodeView)),
+    images.length > 0 && pictures(images),
+    episodes.length < count && element("small", {}, `${episodes.length} of ${count} replies`));
+}
+
+function cardView(card) {
+  return element("article", { className: "card" },
+    pictures(card.images),
+    div("",
+      div("tags",
+        tag(card.step === null ? "Held out" : `Step ${card.step}`, "step"),
+        tag(`row ${card.row}`),
+        tag(card.env),
+        card.category && tag(card.category, "category")),
+      labelled("Prompt", card.prompt),
+      card.truth !== null && labelled("Truth", card.truth),
+      div("columns", ...card.columns.map(columnView))));
+}
+
+/** The card with only the replies in the reward's range, or null if it does not pass the filters. */
+function filtered(card, { step, category, lowest, highest, text: words }) {
+  const steps = card.step === null ? ["", "held out"] : ["", "training", String(card.step)];
+  if (!steps.includes(step.value) || (category.value && category.value !== card.category)) return null;
+
+  const replies = card.columns.flatMap((column) => column.episodes).flatMap((episode) => episode.turns);
+  const texts = [card.prompt, card.truth, card.env, ...replies.map((turn) => turn.reply)];
+  if (!texts.some((one) => one?.toLowerCase().includes(words.value.toLowerCase()))) return null;
+
+  const inRange = ({ reward }) => {
+    const shown = Number(figure(reward)); // as the page rounds it; a failed episode is in no range
+    return (lowest.value === "" || shown >= lowest.valueAsNumber) && (highest.value === "" || shown <= highest.valueAsNumber);
+  };
+  const columns = card.columns.map((one) => one.main ? { ...one, episodes: one.episodes.filter(inRange) } : one);
+  return columns.every((column) => column.episodes.length) ? { ...card, columns } : null;
+}
+
+function browse(cards) {
+  const [form, list, count, more] = ["filters", "cards", "matches", "show-more"].map((id) => document.getElementById(id));
+  const distinct = (key) => [...new Set(cards.map((card) => card[key]))].filter((value) => value !== null);
+  const steps = distinct("step");
+  const kinds = steps.length && cards[0].step === null ? [new Option("Held out", "held out"), new Option("Training", "training")] : [];
+  form.elements.step.append(new Option("All", ""), ...kinds, ...steps.map((step) => new Option(`Step ${step}`, step)));
+  form.elements.category.append(new Option("All", ""), ...distinct("category").sort().map((name) => new Option(name, name)));
+
+  let matches;
+  more.onclick = () => {
+    list.append(...matches.slice(list.children.length, list.children.length + CARDS_AT_ONCE).map(cardView));
+    more.hidden = list.children.length === matches.length;
+  };
+  form.oninput = () => {
+    matches = cards.map((card) => filtered(card, form.elements)).filter(Boolean);
+    count.textContent = `${matches.length} of ${cards.length} groups match.`;
+    list.replaceChildren();
+    more.onclick();
+  };
+  form.onsubmit = (event) => event.preventDefault();
+  form.oninput();
+}
+
+if (data.browser?.cards.length) browse(data.browser.cards);

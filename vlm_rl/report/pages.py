@@ -1,0 +1,83 @@
+"""Fills the templates in page/, and inlines all that a browser needs."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from datetime import datetime
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from vlm_rl import __version__
+from vlm_rl.errors import UserError
+from vlm_rl.report import results
+from vlm_rl.report.comparison import comparison_of
+from vlm_rl.report.curves import run_curves
+from vlm_rl.report.episodes import browser_of
+from vlm_rl.report.geospot import geospot_of
+from vlm_rl.report.runs import Run, find_jobs, is_run, reading
+from vlm_rl.report.sizes import as_text, clip, script_json
+from vlm_rl.tracking.files import Record
+
+_PAGE = Path(__file__).with_name("page")
+
+
+def page_of(folders: Sequence[Path], out: Path) -> str:
+    jobs = list(dict.fromkeys(job for folder in folders for job in _jobs_of(folder)))
+    if not jobs:
+        raise UserError("there is nothing to report: name the folder of a run, an evaluation or a sweep")
+    if len(jobs) == 1 and is_run(folders[0]):
+        return _run_page(Run.read(jobs[0]))
+    comparison = comparison_of(jobs, out)
+    return _render("comparison.html", {"curves": comparison["curves"]}, **comparison)
+
+
+def _jobs_of(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder: name the output_dir of a run, an evaluation or a sweep")
+    with reading(folder):
+        jobs = find_jobs(folder)
+    if not jobs:
+        raise UserError(f"{folder} holds no run, evaluation or sweep: name a folder that was a job's output_dir")
+    return jobs
+
+
+def _run_page(run: Run) -> str:
+    data = {"curves": run_curves(run), "geospot": geospot_of(run), "browser": browser_of(run)}
+    return _render(
+        "run.html",
+        data,
+        **data,
+        run=run,
+        verdict=results.verdict_of(run),
+        warnings=results.warnings_of(run),
+        sides=results.sides_of(run),
+        score=results.score,
+        tables=[*results.breakdown_tables(run), results.figures_table(run)] if run.results else [],
+    )
+
+
+def _render(template: str, data: Record, **values: Any) -> str:
+    plotly = files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")
+    own = [(_PAGE / name).read_text("utf-8") for name in ("charts.js", "episodes.js")]
+    scripts = [script.replace("</script", "<\\/script") for script in (plotly, *own)]
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.filters |= {"figure": _figure, "clip": clip, "as_text": as_text}
+    return environment.get_template(template).render(
+        values,
+        data=script_json(data),
+        scripts=scripts,
+        hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
+        version=__version__,
+        written=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
+    )
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 1000 else f"{value:.3f}"

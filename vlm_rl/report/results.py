@@ -1,0 +1,110 @@
+"""Held-out results: the verdict, and the tables behind it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vlm_rl.report.runs import Run
+from vlm_rl.tracking.files import Record
+
+MOST_ROWS = 50
+MOST_TABLES = 12
+
+
+class Score(NamedTuple):
+    value: float | None = None
+    interval: list[float] | None = None
+
+
+class Side(NamedTuple):
+    """A model or a control."""
+
+    role: str
+    title: str
+    results: Record
+
+
+class Table(NamedTuple):
+    title: str
+    headings: list[str]
+    rows: list[tuple[str, list[Score]]]
+    note: str = ""
+
+
+def score(results: Record | None, key: str = "reward") -> Score:
+    results = results or {}
+    return Score(results.get(key), (results.get("intervals") or {}).get(key))
+
+
+def gain(results: Record, key: str = "reward") -> Score:
+    """Over the baseline: paired if that was stored, else the bare difference."""
+    if paired := results.get("model", {}).get("differences", {}).get("baseline", {}).get(key):
+        return Score(paired["mean"], paired.get("interval"))
+    before, after = (score(results.get(name), key).value for name in ("baseline", "model"))
+    return Score(None if before is None or after is None else after - before)
+
+
+def sides_of(run: Run) -> list[Side]:
+    baseline, model, titles = run.results.get("baseline", {}), run.results.get("model", {}), run.titles
+    sides = [
+        Side("baseline", titles["baseline"], baseline),
+        Side("model", titles["model"], model),
+        Side("shuffled", f"{titles['model']}, images shuffled", model.get("shuffled_images", {})),
+        Side("constant", "Best constant answer", model.get("constant_answer") or baseline.get("constant_answer", {})),
+    ]
+    return [side for side in sides if side.results]
+
+
+def verdict_of(run: Run) -> list[Record]:
+    """The evaluation's own sentences. Without them, the page says what it cannot know."""
+    if sentences := run.results.get("model", {}).get("verdict"):
+        return sentences
+    if not run.results:
+        text = "Nothing has been evaluated. Training reward alone does not show that the model learned to look."
+    elif "model" not in run.results:
+        text = "Only the baseline has been evaluated so far."
+    else:
+        before, after = (score(run.results.get(name)).value for name in ("baseline", "model"))
+        text = "No held-out episode was scored." if after is None else f"Held-out reward is {after:.3f}."
+        if before is not None:
+            text += f" The baseline's is {before:.3f}."
+        text += " This folder holds no test of whether a difference is noise: python -m vlm_rl.eval makes one."
+    return [{"level": "info", "text": text}]
+
+
+def warnings_of(run: Run) -> list[Record]:
+    """Training's latest warning of each kind."""
+    kinds = defaultdict(list)
+    for event in run.events:
+        if event["kind"] != "stage":
+            kinds[event["kind"]].append(event)
+    return [{**events[-1], "times": len(events), "first_step": events[0]["step"]} for events in kinds.values()]
+
+
+def figures_table(run: Run) -> Table:
+    sides = sides_of(run)
+    keys = {key: None for side in sides for key, value in side.results.items() if isinstance(value, int | float)}
+    rows = [(key, [score(side.results, key) for side in sides]) for key in keys]
+    headings = [side.title for side in sides]
+    if {"baseline", "model"} <= run.results.keys():
+        headings.append("Change")
+        rows = [(key, [*scores, gain(run.results, key)]) for key, scores in rows]
+    return Table("Every figure", headings, rows)
+
+
+def breakdown_tables(run: Run) -> list[Table]:
+    fields: dict[str, dict[str, Record]] = defaultdict(dict)  # field, then side, then the field's value
+    for side in sides_of(run):
+        own = {"env": side.results.get("by_env"), "category": side.results.get("by_category")}
+        for name, parts in (own | side.results.get("breakdowns", {})).items():
+            if parts:
+                fields[name][side.title] = parts
+    return [_breakdown(name, sides) for name, sides in fields.items()][:MOST_TABLES]
+
+
+def _breakdown(name: str, sides: Mapping[str, Record]) -> Table:
+    counts = {value: figures.get("episodes", 0) for parts in sides.values() for value, figures in parts.items()}
+    shown = sorted(counts, key=lambda value: -counts[value])[:MOST_ROWS]
+    rows = [(value, [Score(counts[value]), *(score(parts.get(value)) for parts in sides.values())]) for value in shown]
+    note = f"The {len(shown)} largest of {len(counts):,}. eval.json has them all." if len(shown) < len(counts) else ""
+    return Table(f"Reward by {name}", ["Episodes", *sides], rows, note)
