@@ -6,13 +6,14 @@ import pytest
 from PIL import Image, ImageFile
 
 from tests.helpers import colour_overrides, noise, train_colours
-from vlm_rl.check import check
+from vlm_rl.build import checked_sampler
 from vlm_rl.config import compose
 from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.writer import user_prompt, write_parquet
 from vlm_rl.errors import BadRow
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.settings import DataSettings, ModelSettings
+from vlm_rl.tasks import Tasks
 
 
 def write_images(path, images):
@@ -20,6 +21,12 @@ def write_images(path, images):
     row = {"data_source": "x", "prompt": user_prompt("Which?", 1), "ability": "", "reward_model": label}
     write_parquet(({**row, "images": [image], "extra_info": {"index": n}} for n, image in enumerate(images)), path)
     return f"data.train={path}"
+
+
+def check(settings):
+    """What a run checks as it starts."""
+    tasks = Tasks(settings)
+    checked_sampler(settings, tasks, tasks.open("train"), ModelLoader(settings.model))
 
 
 def test_the_prompt_limit_is_exact_and_decodes_no_image(tiny, tmp_path, monkeypatch):

@@ -2,23 +2,29 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Route, Router
+from vlm_rl.data.sampler import EnvFault
 from vlm_rl.data.sources import DRAWN
-from vlm_rl.envs.base import BaseEnv, as_observation
+from vlm_rl.envs.base import BaseEnv
+from vlm_rl.envs.options import require_number
+from vlm_rl.envs.stepping import FailedReset, reset_env, within_limit
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation import Evaluator
 from vlm_rl.settings import Settings
 from vlm_rl.targets import describe_error, instantiate
-from vlm_rl.types import Observation, Task
+from vlm_rl.types import Observation, Task, text_of
 
 log = logging.getLogger(__name__)
 
 CountTokens = Callable[[Observation], int]
+
+_LONGEST_TOKEN = 256  # characters
 
 
 def build_envs(config: Mapping[str, Any]) -> tuple[dict[str, BaseEnv], list[Route]]:
@@ -44,10 +50,25 @@ def build_envs(config: Mapping[str, Any]) -> tuple[dict[str, BaseEnv], list[Rout
 
 
 def _build_env(config: Mapping[str, Any], key: str) -> BaseEnv:
-    env = instantiate(config, key)
+    with _explained(key):
+        env = instantiate({name: value for name, value in config.items() if name != "call_timeout"}, key)
     if not isinstance(env, BaseEnv):
         raise UserError(f"{key}._target_={config['_target_']} is not an env: subclass vlm_rl.envs.BaseEnv")
+    if "call_timeout" in config:
+        env.call_timeout = config["call_timeout"]
+    if env.call_timeout is not None:
+        require_number(f"{key}.call_timeout", env.call_timeout, at_least=0.001)
     return env
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{what} failed: {describe_error(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -60,21 +81,42 @@ class TaskCheck:
     demonstrations: bool = False
 
     def __call__(self, task: Task) -> None:
+        self.prompt_length(task)
+
+    def unless_env_fails(self, task: Task) -> None:
+        with suppress(EnvFault):
+            self(task)
+
+    def prompt_length(self, task: Task) -> int:
+        """In tokens; 0 without a model to count them."""
         env = self.envs[task.env]
-        try:
-            env.check(task.row)
-            _, observation = env.reset(task)
-            if self.demonstrations:
-                env.demonstrate(task)
-        except UserError:
-            raise
-        except Exception as error:
-            raise BadRow(f"{type(env).__name__} fails on it: {describe_error(error)}") from error
-        if self.count_tokens and (length := self.count_tokens(as_observation(observation))) > self.max_prompt_tokens:
+        _call(env, "check", task.row)
+        state, messages = reset_env(env, task)
+        if isinstance(state, FailedReset):
+            raise EnvFault(state.reason)
+        if self.demonstrations:
+            _call(env, "demonstrate", task)
+        if not self.count_tokens:
+            return 0
+        limit = self.max_prompt_tokens
+        if (characters := len(text_of(messages))) > _LONGEST_TOKEN * limit:  # counting would take long
+            raise BadRow(f"its prompt has {characters:,} characters, and the limit is {limit} tokens: shorten it")
+        if (length := self.count_tokens(messages)) > limit:
             raise BadRow(
-                f"its prompt has {length} tokens, images included, and the limit is {self.max_prompt_tokens}: "
+                f"its prompt has {length} tokens, images included, and the limit is {limit}: "
                 "lower model.max_pixels, or raise data.max_prompt_tokens (and sampling.max_episode_tokens, if set)"
             )
+        return length
+
+
+def _call(env: BaseEnv, method: str, argument: Any) -> None:
+    try:
+        within_limit(env, partial(getattr(env, method), argument))
+    except UserError:
+        raise
+    except Exception as error:
+        kind = EnvFault if isinstance(error, OSError) else BadRow  # a time-out or a lost connection may pass
+        raise kind(f"{type(env).__name__}.{method}: {describe_error(error)}") from error
 
 
 class Tasks:
@@ -99,7 +141,8 @@ class Tasks:
             log.warning("data.train is your own, but data.val is still the built-in synthetic set: set data.val too")
         router = Router(dataset, self.routes, allow_empty=split == "val")
         for name, env in self.envs.items():
-            env.prepare(partial(_ground_truths, dataset, router, name), split == "val")
+            with _explained(f"{type(env).__name__}.prepare, on {key},"):
+                env.prepare(partial(_ground_truths, dataset, router, name), split == "val")
         origin = f"the built-in synthetic set, {', '.join(dataset.files)}" if dataset.synthetic else dataset.name
         log.info(f"{key}: {len(dataset):,} rows of {origin}")
         return dataset
@@ -110,7 +153,8 @@ class Tasks:
 
     def evaluator(self, dataset: Dataset, check: TaskCheck) -> Evaluator:
         settings, router = self._settings, Router(dataset, self.routes, allow_empty=True)
-        return Evaluator(dataset, router, self.envs, settings.eval, settings.data.on_bad_row, settings.seed, check)
+        in_use = check if settings.eval.replies else check.unless_env_fails
+        return Evaluator(dataset, router, self.envs, settings.eval, settings.data.on_bad_row, settings.seed, in_use)
 
 
 def _ground_truths(dataset: Dataset, router: Router, env: str) -> Iterator[Any]:

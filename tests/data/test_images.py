@@ -1,4 +1,5 @@
 import base64
+import struct
 import zipfile
 from io import BytesIO
 
@@ -182,6 +183,31 @@ def test_the_limits_hold(tmp_path, monkeypatch, web):
     for reference in (data, tmp_path / "a.png", f"{web.url}/a.png"):
         with pytest.raises(BadRow, match="larger than"):
             read_image_bytes(reference)
+
+
+def jpeg_header_of(width, height):
+    data = bytearray(encoded(noise(), "JPEG"))
+    start = data.index(b"\xff\xc0") + 5
+    data[start : start + 4] = struct.pack(">HH", height, width)
+    return bytes(data)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_200_megapixel_photo_and_a_panorama_pass_and_a_larger_one_is_never_decoded(monkeypatch):
+    monkeypatch.setattr(JpegImagePlugin.JpegImageFile, "load", lambda self: pytest.fail("decoded"))
+    for size in [(16384, 12288), (23000, 11500), (65000, 4000)]:
+        assert image_size(jpeg_header_of(*size)) == size
+    for size in [(20000, 20000), (65000, 65000)]:
+        with pytest.raises(BadRow, match="more than 300,000,000 pixels"):
+            load_image(jpeg_header_of(*size))
+
+
+def test_a_file_that_is_too_large_is_refused_by_its_stated_size(monkeypatch, web):
+    monkeypatch.setattr("vlm_rl.data.references.MAX_BYTES", 99)
+    web.replies["/a.png"] = ["cut"]  # announces 100 bytes, and sends none
+    with pytest.raises(BadRow, match="larger than"):
+        read_image_bytes(f"{web.url}/a.png")
+    assert web.hits["/a.png"] == 1
 
 
 def test_a_download_outlasts_passing_faults(web):

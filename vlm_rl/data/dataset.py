@@ -164,7 +164,7 @@ def source_name(value: Any) -> str:
 
 @lru_cache(maxsize=4)  # a camera's photos share their size
 def _blank(size: tuple[int, int]) -> Image.Image:
-    return Image.new("RGB", size)
+    return Image.new("RGB", size, None)  # with no colour to fill in, it takes no memory until it is read
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -13,7 +13,9 @@ from vlm_rl.errors import BadRow
 
 __all__ = ["MAX_PIXELS", "image_size", "load_image", "read_image_bytes"]
 
-MAX_PIXELS = 120_000_000
+MAX_PIXELS = 300_000_000
+# Pillow's own limit, which also holds for crops, would refuse the 200 megapixels of a phone's camera.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -59,7 +61,7 @@ def _opened(reference: Any, base: str) -> Iterator[tuple[Image.Image, bytes]]:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         yield image, data
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise BadRow(f"{describe(reference)} {too_large}") from None
     except UnidentifiedImageError:
         raise BadRow(f"{describe(reference)} is in no known format: save it as JPEG, PNG or WebP") from None

@@ -15,7 +15,7 @@ from fsspec.core import url_to_fs
 
 from vlm_rl.errors import BadRow
 
-MAX_BYTES = 100 * 2**20
+MAX_BYTES = 256 * 2**20
 HTTP_TIMEOUT = 20.0  # seconds of silence
 HTTP_DEADLINE = 120.0  # seconds for one attempt, however steadily the bytes trickle in
 HTTP_PAUSES = (0.5, 2.0)  # seconds before each retry
@@ -54,14 +54,24 @@ def read_image_bytes(reference: Any, base: str = "") -> bytes:
         raise BadRow(f"{target!r:.60} is not an image: give a path, a URL, bytes or base64")
     try:
         data = _read(target.strip(), str(base)) if isinstance(target, str) else bytes(target or b"")
+        _check_size(len(data))
+    except _TooLarge:
+        raise BadRow(f"{describe(reference)} is larger than {MAX_BYTES >> 20} MB: scale it down") from None
     except Exception as error:  # each fsspec backend has its own errors
         reason = str(error) or type(error).__name__
         raise BadRow(f"{describe(reference)} cannot be read ({reason}): correct the reference or access") from error
     if not data:
         raise BadRow(f"{describe(reference)} is empty: replace it")
-    if len(data) > MAX_BYTES:
-        raise BadRow(f"{describe(reference)} is larger than {MAX_BYTES >> 20} MB: scale it down")
     return data
+
+
+class _TooLarge(Exception):
+    pass
+
+
+def _check_size(size: int | None) -> None:
+    if size and size > MAX_BYTES:
+        raise _TooLarge
 
 
 def _read(text: str, base: str) -> bytes:
@@ -80,6 +90,7 @@ def _read(text: str, base: str) -> bytes:
                 return _download(place)
             filesystem, path = url_to_fs(place)
             with filesystem.open(path, "rb") as file:
+                _check_size(getattr(file, "size", None))
                 return file.read(MAX_BYTES + 1)
         except FileNotFoundError:
             continue
@@ -108,11 +119,13 @@ def _download_once(url: str) -> bytes:
     data = bytearray()
     try:
         with urlopen(request, timeout=HTTP_TIMEOUT) as response:
-            while len(data) <= MAX_BYTES and (chunk := response.read1(2**20)):
+            _check_size(getattr(response, "length", None))
+            while chunk := response.read1(2**20):
                 data += chunk
+                _check_size(len(data))
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"still downloading after {HTTP_DEADLINE:g} s")
-            if len(data) <= MAX_BYTES and getattr(response, "length", None):
+            if getattr(response, "length", None):
                 raise IncompleteRead(bytes(data), response.length)
     except HTTPError as error:
         error.close()

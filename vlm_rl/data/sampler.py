@@ -17,13 +17,17 @@ from vlm_rl.types import Row, Stage, Task
 if TYPE_CHECKING:
     from vlm_rl.settings import DataSettings
 
-__all__ = ["Route", "Router", "TaskSampler"]
+__all__ = ["EnvFault", "Route", "Router", "TaskSampler"]
 
 STATE_VERSION = 1
 MAX_TRIES = 1000  # rows in a row that are bad, or that `priority` turns down
 
 _FULL_TASK = Stage()
 _log = logging.getLogger(__name__)
+
+
+class EnvFault(BadRow):
+    """The env failed to open a row. Before training that is a bad row; later it costs that row's episodes alone."""
 
 
 class _Order:
@@ -100,7 +104,7 @@ class TaskSampler:
             indexes = [self._next_index(envs[slot], positions, priority) for slot in slots]
             for slot, index, row in zip(slots, indexes, self._dataset.rows(indexes), strict=True):
                 env = envs[slot]
-                task = self._checked(row, stage, derive_seed(self._seed, "task", first + slot))
+                task = self._checked(row, stage, derive_seed(self._seed, "task", first + slot), running=True)
                 if isinstance(task, Task):
                     tasks[slot] = task
                     bad_streaks[env].clear()
@@ -136,6 +140,15 @@ class TaskSampler:
             self._skip(index, message)
         return len(indexes)
 
+    def check_stage(self, stage: Stage) -> None:
+        """Open a few rows of each env at `stage`, so that a mistake in its parameters does not wait for it."""
+        for order in self._orders.values():
+            rows = self._dataset.rows([order[position] for position in range(min(order.size, 4))], pixels=False)
+            good = [row for row in rows if isinstance(self._checked(row, _FULL_TASK, self._seed), Task)]
+            results = [self._checked(row, stage, self._seed) for row in good]
+            if results and not any(isinstance(result, Task) for result in results):
+                raise UserError(f"curriculum.stages.{stage.index} ({stage.name}) fails, as on {results[0]}")
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "version": STATE_VERSION,
@@ -163,14 +176,17 @@ class TaskSampler:
                 break
         return index
 
-    def _checked(self, row: Row | BadRow, stage: Stage, seed: int) -> Task | BadRow:
+    def _checked(self, row: Row | BadRow, stage: Stage, seed: int, running: bool = False) -> Task | BadRow:
         if isinstance(row, BadRow):
             return row
         task = Task(row, self.router.env_of(row.index), stage, seed)
         try:
             self._check(task)
         except BadRow as error:
-            return BadRow(f"{self._dataset.locate(row.index)}: {error}")
+            # Such a fault may be one rank's alone, so it must not change what is drawn.
+            if not (running and isinstance(error, EnvFault)):
+                return BadRow(f"{self._dataset.locate(row.index)}: {error}")
+            _log.warning(f"{self._dataset.locate(row.index)}: {error}")
         return task
 
     def _skip(self, index: int, reason: BadRow | str) -> None:

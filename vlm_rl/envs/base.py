@@ -17,6 +17,7 @@ class BaseEnv:
     """The episodes of a group fork from one `reset`, so `step` must not change the state it is given."""
 
     rewards = Rewards({})  # for subclasses that do not call this constructor
+    call_timeout: float | None = 600.0  # seconds for one `reset` or `step`; the config key of that name sets it
 
     def __init__(self, rewards: RewardsConfig | None = None) -> None:
         self.rewards = Rewards(rewards or {})

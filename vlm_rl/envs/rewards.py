@@ -88,8 +88,8 @@ def _build_part(name: str, config: Mapping[str, Any]) -> _Part | None:
         return None
     try:
         score = target(**options)
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from error
+    except Exception as error:
+        raise UserError(f"{key}: {describe_error(error)}") from error
     if not callable(score):
         raise UserError(f"{key}: {target.__name__} needs a method __call__(self, reply, task)")
     return _Part(name, score, weight, train_only)

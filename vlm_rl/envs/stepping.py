@@ -1,22 +1,92 @@
-"""Calling an env that may be a user's own, so that a fault costs one episode."""
+"""Calling an env that may be a user's own, so that a fault or a hang costs one episode."""
 
+import ctypes
+import logging
 import math
-from typing import Any
+import sys
+from collections.abc import Callable
+from concurrent.futures import wait
+from dataclasses import dataclass
+from threading import Thread, current_thread
+from typing import Any, TypeVar
 
+from vlm_rl.background import in_background
 from vlm_rl.envs.base import BaseEnv, as_observation
 from vlm_rl.errors import UserError
 from vlm_rl.targets import describe_error
-from vlm_rl.types import Reply, Transition
+from vlm_rl.types import Observation, Reply, Task, Transition
+
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class FailedReset:
+    """The state of episodes that could not begin. Their first step fails."""
+
+    reason: str
+
+    @property
+    def opening(self) -> tuple["FailedReset", Observation]:
+        return self, as_observation("The env failed to reset.")
+
+
+def reset_env(env: BaseEnv, task: Task) -> tuple[Any, Observation]:
+    """`env.reset` with its observation as messages. If it raises or hangs, the state is a `FailedReset`."""
+    try:
+        state, observation = within_limit(env, lambda: env.reset(task))
+        return state, as_observation(observation)
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        return FailedReset(_with_hint(f"{type(env).__name__}.reset: {describe_error(error)}")).opening
 
 
 def step_env(env: BaseEnv, state: Any, reply: Reply) -> Transition:
-    """`env.step` with its result in canonical form. If it raises, the reward is None and `info` says why."""
+    """`env.step` with its result in canonical form. If it raises or hangs, the reward is None and `info` says why."""
+    if isinstance(state, FailedReset):
+        return Transition(state, (), None, True, {"error": state.reason})
     try:
-        state, observation, reward, done, info = env.step(state, reply)
+        state, observation, reward, done, info = within_limit(env, lambda: env.step(state, reply))
         if reward is not None and not math.isfinite(reward := float(reward)):
             raise ValueError(f"the reward is {reward}")
-        return Transition(state, as_observation(observation), reward, bool(done), dict(info or {}))
+        transition = Transition(state, as_observation(observation), reward, bool(done), dict(info or {}))
     except UserError:
         raise
-    except Exception as error:
-        return Transition(state, (), None, True, {"error": f"{type(env).__name__}.step: {describe_error(error)}"})
+    except (Exception, SystemExit) as error:
+        transition = Transition(state, (), None, True, {"error": f"{type(env).__name__}.step: {describe_error(error)}"})
+    if transition.reward is None and (reason := transition.info.get("error")):
+        return transition._replace(info={**transition.info, "error": _with_hint(str(reason))})
+    return transition
+
+
+def within_limit(env: BaseEnv, call: Callable[[], Result]) -> Result:
+    """`call()` on a thread of its own, which is given up with a `TimeoutError` after `env.call_timeout` seconds."""
+    if env.call_timeout is None:
+        return call()
+    threads: list[Thread] = []
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    gpu = cuda.current_device() if cuda and cuda.is_initialized() else None
+
+    def run() -> Result:
+        threads.append(current_thread())
+        if cuda and gpu:  # on a new thread, "cuda" would mean the first GPU and not this rank's
+            cuda.set_device(gpu)
+        return call()
+
+    future = in_background(run)
+    if wait([future], env.call_timeout).done:
+        return future.result()
+    for thread in threads:
+        # Left spinning, a Python loop would slow every other thread. A blocked call ends once it wakes.
+        if thread.is_alive():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+    message = f"no answer within {env.call_timeout:g} s; if it needs longer, raise +env.call_timeout"
+    log.warning(f"{type(env).__name__}: {message}")
+    raise TimeoutError(message)
+
+
+def _with_hint(reason: str) -> str:
+    """Alarm signals and SQLite connections, among others, refuse to work on another thread."""
+    return f"{reason}. To stay on the calling thread, set +env.call_timeout=null" if "thread" in reason else reason

@@ -9,8 +9,8 @@ from typing import Any
 
 from vlm_rl.background import in_background
 from vlm_rl.distributed import own_share, shared_map, world_size
-from vlm_rl.envs.base import BaseEnv, as_observation
-from vlm_rl.envs.stepping import step_env
+from vlm_rl.envs.base import BaseEnv
+from vlm_rl.envs.stepping import FailedReset, reset_env, step_env
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.family import ModelFamily
 from vlm_rl.models.weights import WeightSource
@@ -106,10 +106,13 @@ class Rollout:
         return groups
 
     def _open(self, task: Task, group_size: int) -> list[_Playing]:
-        state, observation = self._envs[task.env].reset(task)
-        messages = as_observation(observation)
+        state, messages = reset_env(self._envs[task.env], task)
+        prompt = self._family.render(messages)
+        if len(prompt) >= self._max_tokens:  # this reset need not give what the checked one gave
+            state, messages = FailedReset(f"the prompt's {len(prompt)} tokens leave no room for a reply").opening
+            prompt = self._family.render(messages)
         episodes = [Episode(policy_version=self.policy_version) for _ in range(group_size)]
-        group = Group(task, self._family.render(messages), episodes, text_of(messages))
+        group = Group(task, prompt, episodes, text_of(messages))
         return [
             _Playing(group, episode, derive_seed(task.seed, sample), state, Prompt())
             for sample, episode in enumerate(episodes)

@@ -41,7 +41,8 @@ class Corpus:
         if not overlap:
             return 0.0
         length_penalty = math.exp(-((len(words) - len(reference)) ** 2) / (2 * _LENGTH_SIGMA**2))
-        return length_penalty * overlap / (math.hypot(*ours.values()) * math.hypot(*theirs.values()))
+        cosine = overlap / (math.hypot(*ours.values()) * math.hypot(*theirs.values()))
+        return length_penalty * min(cosine, 1.0)  # rounding can take it past 1
 
     def _tf_idf(self, words: list[str], n: int) -> dict[str, float]:
         counts = Counter(_ngrams(words, n))

@@ -1,0 +1,40 @@
+"""Find trouble before training, with no weights loaded: python -m vlm_rl.check +recipe=NAME [overrides]"""
+
+from vlm_rl.errors import BadRow
+from vlm_rl.launch import count_ranks
+from vlm_rl.settings import Settings
+from vlm_rl.validation import validate_training
+
+
+def check(settings: Settings) -> None:
+    """Print what training would meet. Raises `UserError` for whatever would stop it or leave it nothing to learn."""
+    validate_training(settings)
+    ranks = count_ranks(settings)
+    settings.backend.check_ranks(ranks)
+
+    from vlm_rl.data.sources import DRAWN
+    from vlm_rl.tasks import Tasks
+
+    tasks = Tasks(settings)
+    with_val = settings.eval.num_episodes or (settings.data.val and DRAWN not in str(settings.data.val))
+    datasets = [tasks.open(split) for split in (("train", "val") if with_val else ("train",))]
+
+    from vlm_rl.build import open_model
+    from vlm_rl.check.hardware import describe_memory
+    from vlm_rl.check.survey import Survey
+
+    loader = open_model(settings.model)
+    if settings.backend.name == "megatron":
+        from vlm_rl.backends.megatron import check_model
+
+        check_model(loader.family, settings)
+    print(describe_memory(loader, settings, ranks), flush=True)
+    faults = []
+    for dataset in datasets:
+        survey = Survey(settings, tasks, dataset, loader)
+        survey.read_rows()
+        print(f"\n{survey.describe()}\n", flush=True)
+        faults += survey.faults()
+    if faults:
+        raise BadRow("\n".join(faults))
+    print("The config and the data are ready to train.")
