@@ -25,22 +25,27 @@ def evaluate(settings: Settings) -> float | None:
         raise UserError("eval.num_episodes=0 switches evaluation off: give a count, or -1 for every row")
     warn_of_one_process(settings)
 
+    from vlm_rl.report import refresh
     from vlm_rl.tasks import TaskCheck, Tasks, provenance_of
     from vlm_rl.tracking import check_evaluation_folder, write_evaluation, write_provenance
+    from vlm_rl.tracking.files import locked
 
     assert settings.output_dir
     folder = Path(settings.output_dir)
-    check_evaluation_folder(folder)
-    tasks = Tasks(settings)
-    dataset = tasks.open("val")
-    if settings.eval.replies:
-        model = tasks.evaluator(dataset, TaskCheck(tasks.envs)).score_replies(settings.eval.replies)
-        baseline, origin = None, {"replies": settings.eval.replies}
-    else:
-        model, baseline, origin = _evaluate_models(settings, tasks, dataset)
-    write_settings(settings, folder)
-    write_provenance(folder, origin, {dataset.key: provenance_of(dataset)})
-    write_evaluation(folder, model, baseline)
+    with locked(folder):
+        check_evaluation_folder(folder)
+        tasks = Tasks(settings)
+        dataset = tasks.open("val")
+        if settings.eval.replies:
+            model = tasks.evaluator(dataset, TaskCheck(tasks.envs)).score_replies(settings.eval.replies)
+            baseline, origin = None, {"replies": settings.eval.replies}
+        else:
+            model, baseline, origin = _evaluate_models(settings, tasks, dataset)
+        write_settings(settings, folder)
+        write_provenance(folder, origin, {dataset.key: provenance_of(dataset)})
+        write_evaluation(folder, model, baseline)
+        if page := refresh(folder):
+            print(f"The report is {page}")
     return model.results["reward"]
 
 
@@ -62,11 +67,9 @@ def _evaluate_models(
         build.checked_sampler(settings, tasks, dataset, one)
 
     def run(one: build.ModelLoader) -> Evaluation:
-        policy = one.load_policy(merge_lora=False)
         evaluator = tasks.evaluator(dataset, build.task_check(tasks, one))
-        return build.build_evaluate(settings, tasks, evaluator, policy, build.build_engine(policy, settings))(
-            one is loader
-        )
+        with build.sampling_engine(one, settings) as (policy, engine):
+            return build.build_evaluate(settings, tasks, evaluator, policy, engine)(one is loader)
 
     model, *baselines = map(run, loaders)
     return model, next(iter(baselines), None), {"path": settings.model.path, **asdict(source)}

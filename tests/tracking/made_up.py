@@ -15,6 +15,7 @@ def episode(reward, text="Lyon", *, info=None, scripted=False, stop_reason="done
     return Episode([turn], stop_reason, targets=advantages and Targets(np.array(advantages)))
 
 
-def group(*episodes, index=0, env="geospot", stage=0, category=None):
-    row = Row(index, (Message("user", ("Where?",)),), {"country": "FR"}, extra_info={"category": category})
-    return Group(Task(row, env, Stage(stage)), Prompt((1, 2, 3), (picture("red"),)), list(episodes), "Where?")
+def group(*episodes, index=0, env="geospot", stage=0, category=None, country="FR", colour="red"):
+    row = Row(index, (Message("user", ("Where?",)),), {"country": country}, extra_info={"category": category})
+    task = Task(row, env, Stage(stage, f"stage {stage}"))
+    return Group(task, Prompt((1, 2, 3), (picture(colour),)), list(episodes), "Where?")

@@ -57,6 +57,7 @@ def test_a_step_averages_rewards_parts_and_numeric_info(tmp_path):
         **{"reward/mean": 0.5, "reward/std": 0.5, "reward/min": 0, "reward/max": 1, "reward/failed": 2},
         **{"reward/place": 0.75, "env/accuracy": 0.5, "env/km": 10},
         **{"reply/tokens_mean": 2, "reply/tokens_max": 2, "reply/truncated": 0.25, "reply/turns": 1},
+        "episodes/thumbnails": 1,
     }
 
 

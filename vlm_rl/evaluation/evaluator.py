@@ -2,39 +2,43 @@
 
 from __future__ import annotations
 
+import math
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING
 
-from vlm_rl.envs.base import BaseEnv, as_observation
-from vlm_rl.envs.stepping import step_env
+from vlm_rl.envs.base import BaseEnv
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.evaluation.replies import Line, read_replies
+from vlm_rl.evaluation.constant import ConstantAnswers, last_replies
+from vlm_rl.evaluation.figures import breakdowns, episodes_of, figures, figures_by, without_images_and_tokens
+from vlm_rl.evaluation.replies import Line, read_replies, replay
 from vlm_rl.evaluation.shuffled import Shown, choose_donors, image_digest, with_images
 from vlm_rl.seeds import derive_seed
 from vlm_rl.tracking.console import Progress, notify
+from vlm_rl.tracking.differences import differences, minus, row_scores
 from vlm_rl.tracking.episodes import category_of, episode_rows, thumbnails_of
 from vlm_rl.tracking.evaluations import Evaluation
-from vlm_rl.tracking.files import Record, plain
-from vlm_rl.tracking.metrics import info_means, reward_of, rewards_of
-from vlm_rl.types import Episode, Group, Prompt, Reply, Row, Task, Turn, text_of
+from vlm_rl.tracking.files import plain
+from vlm_rl.tracking.metrics import reward_of, rewards_of
+from vlm_rl.tracking.verdict import verdict
+from vlm_rl.types import Episode, Group, Prompt, Reply, Row, Task, Turn
 
 if TYPE_CHECKING:
     from vlm_rl.data.dataset import Dataset
     from vlm_rl.data.sampler import Router
     from vlm_rl.settings import EvalSettings
 
-Play = Callable[[list[Task]], list[Group]]
+Play = Callable[..., list[Group]]
 
 CHUNK_ROWS = 32  # rows whose images are in memory at once
-THUMBNAIL_EPISODES = 64
+THUMBNAIL_ROWS = 64
 
 
 class Evaluator:
@@ -52,6 +56,9 @@ class Evaluator:
             raise UserError(f"eval.num_episodes={settings.num_episodes}: give a count, -1 for every row, or 0 for off")
         self._dataset, self._router, self._envs, self._check = dataset, router, envs, check
         self._num_episodes, self._on_bad_row, self._seed = settings.num_episodes, on_bad_row, seed
+        self._settings = settings
+        self._constants = ConstantAnswers(envs, lambda rows: filter(None, self._tasks(rows)), settings.constant_answers)
+        _check_fields(dataset, settings.breakdowns or [])
         self._reported: set[int] = set()
         self._indices: Sequence[int] = range(len(dataset))
         if 0 <= self._num_episodes < len(dataset):
@@ -60,7 +67,10 @@ class Evaluator:
             notify(f"eval.num_episodes={self._num_episodes}, but data.val has {len(dataset)} rows: each is played once")
 
     def run(self, play: Play, shuffled_images: bool = False) -> Evaluation:
-        """`play` gives a group of one episode for each task, in order."""
+        """`play` gives a group for each task, in order: of one episode, unless it is given a `group_size`."""
+        shuffled_images = shuffled_images or self._settings.always_shuffle
+        if self._settings.samples_per_row > 1:
+            play = partial(play, group_size=self._settings.samples_per_row)
         shown: dict[int, Shown] = {}
 
         def tasks() -> Iterator[Task]:
@@ -69,25 +79,42 @@ class Evaluator:
                     shown[task.row.index] = Shown(task.env, tuple(map(image_digest, task.row.images)))
                 yield task
 
-        evaluation = self._collect("evaluating", _in_chunks(play, tasks()), len(self._indices))
-        evaluation.results["skipped_rows"] = len(self._indices) - evaluation.results["episodes"]
-        if self._indices and not evaluation.results["episodes"]:
+        evaluation, groups = self._collect("evaluating", _in_chunks(play, tasks()), len(self._indices))
+        evaluation.results["skipped_rows"] = len(self._indices) - len(groups)
+        if self._indices and not groups:
             raise UserError("every row chosen from data.val is bad: mend the rows named above")
         if shuffled_images and (control := self._play_control(play, shown)):
             evaluation.control, evaluation.results["shuffled_images"] = control, control.results
-        return evaluation
+        return self._judged(evaluation, groups)
 
     def score_replies(self, path: str | Path) -> Evaluation:
         """One episode for each line of `eval.replies`, in order. No model is involved."""
         lines = read_replies(Path(path).expanduser(), len(self._dataset))
         if self._num_episodes != -1:
             notify(f"eval.num_episodes does not apply to eval.replies: all {len(lines)} replies are scored")
-        evaluation = self._collect("scoring", self._replay_all(lines), len(lines))
+        evaluation, groups = self._collect("scoring", self._replay_all(lines), len(lines))
         if unfinished := evaluation.results["truncated"]:
             notify(
                 f"{unfinished} of the episodes wanted another turn, so they keep their reward so far and count as "
                 'truncated. To play them out, make "reply" a list with one text a turn.'
             )
+        return self._judged(evaluation, groups)
+
+    def _judged(self, evaluation: Evaluation, groups: Sequence[Group]) -> Evaluation:
+        """With what a control does not need: the breakdowns, the comparisons with the controls, and the verdict."""
+        results, own, compared = evaluation.results, evaluation.row_scores(), {}
+        if by_field := breakdowns(self._envs, groups, self._settings.breakdowns):
+            results["breakdowns"] = by_field
+        for reply, times in last_replies(groups).most_common(1):
+            results["commonest_reply"] = {"reply": plain(reply), "share": times / results["episodes"]}
+        if evaluation.control:
+            compared["shuffled_images"] = minus(own, evaluation.control.row_scores())
+        if best := self._constants.best([group for group in groups if rewards_of(group.episodes)]):
+            results["constant_answer"] = figures(self._envs, best.groups) | {"reply": best.reply, "tried": best.tried}
+            scores = row_scores(row for group in best.groups for row in episode_rows(group, 0))
+            compared["constant_answer"] = minus(own, scores)
+        results["differences"] = differences(**compared)
+        results["verdict"] = verdict(results)
         return evaluation
 
     def _tasks(self, indices: Sequence[int]) -> Iterator[Task | None]:
@@ -112,7 +139,7 @@ class Evaluator:
 
     def _collect(
         self, label: str, chunks: Iterable[list[Group]], total: int, donors: Mapping[int, int] | None = None
-    ) -> Evaluation:
+    ) -> tuple[Evaluation, list[Group]]:
         evaluation, kept, times_seen = Evaluation({}), list[Group](), Counter[int]()
         reward_sum, scored = 0.0, 0
         with closing(Progress(label, total)) as progress:
@@ -120,43 +147,23 @@ class Evaluator:
                 rows = []
                 for group in groups:
                     slot, index = len(kept), group.task.row.index
-                    [row] = episode_rows(group, slot)
-                    rows.append(row | {"sample": times_seen[index], "images_from": (donors or {}).get(index)})
-                    times_seen[index] += 1
-                    if slot % (1 + total // THUMBNAIL_EPISODES) == 0:
+                    for row in episode_rows(group, slot):
+                        rows.append(row | {"sample": times_seen[index], "images_from": (donors or {}).get(index)})
+                        times_seen[index] += 1
+                    if slot % math.ceil(total / THUMBNAIL_ROWS) == 0:
                         evaluation.thumbnails |= thumbnails_of([group])
-                    kept.append(_without_images_and_tokens(group))
+                    kept.append(without_images_and_tokens(group))
                 evaluation.episodes.add(rows)
-                rewards = rewards_of(_episodes(groups))
+                rewards = rewards_of(episodes_of(groups))
                 reward_sum, scored = reward_sum + sum(rewards), scored + len(rewards)
                 progress.advance(len(kept), reward_sum / scored if scored else None)
-        if failed := [episode for episode in _episodes(kept) if reward_of(episode) is None]:
-            reason = failed[0].info.get("error", "no reason given")
-            notify(f"{len(failed)} of {len(kept)} episodes failed and are left out of the figures. The first: {reason}")
-        evaluation.results = self._figures(kept) | {"by_category": self._figures_by(category_of, kept)}
+        if failed := [episode for episode in episodes_of(kept) if reward_of(episode) is None]:
+            reason, played = failed[0].info.get("error", "no reason given"), times_seen.total()
+            notify(f"{len(failed)} of {played} episodes failed and are left out of the figures. The first: {reason}")
+        evaluation.results = figures(self._envs, kept) | {"by_category": figures_by(category_of, self._envs, kept)}
         if len(self._envs) > 1:
-            evaluation.results["by_env"] = self._figures_by(lambda group: group.task.env, kept)
-        return evaluation
-
-    def _figures(self, groups: Sequence[Group]) -> Record:
-        episodes = _episodes(groups)
-        scored = [group for group in groups if rewards_of(group.episodes)]
-        envs = {group.task.env for group in groups}
-        own = self._envs[envs.pop()].summarize(_one_group_a_row(scored)) if scored and len(envs) == 1 else {}
-        reward = {"reward": fmean(rewards_of(episodes)) if scored else None}
-        counts = {
-            "episodes": len(episodes),
-            "failed": len(episodes) - len(scored),
-            "truncated": sum(episode.truncated for episode in episodes),
-        }
-        return plain(reward | info_means(episodes) | own | reward | counts)  # first in the table, and never shadowed
-
-    def _figures_by(self, name_of: Callable[[Group], str | None], groups: Sequence[Group]) -> Record:
-        parts = defaultdict(list)
-        for group in groups:
-            if (name := name_of(group)) is not None:
-                parts[name].append(group)
-        return {name: self._figures(parts[name]) for name in sorted(parts)}
+            evaluation.results["by_env"] = figures_by(lambda group: group.task.env, self._envs, kept)
+        return evaluation, kept
 
     def _play_control(self, play: Play, shown: Mapping[int, Shown]) -> Evaluation | None:
         donors = choose_donors(shown, derive_seed(self._seed, "shuffled images"))
@@ -170,7 +177,7 @@ class Evaluator:
                 if task and lender:
                     yield self._with_images_of(lender.row, task)
 
-        control = self._collect("with images shuffled", _in_chunks(play, tasks()), len(shown), donors)
+        control, _ = self._collect("with images shuffled", _in_chunks(play, tasks()), len(shown), donors)
         control.results["unchanged_rows"] = len(shown) - len(donors)
         return control
 
@@ -198,19 +205,11 @@ class Evaluator:
             turn = Turn(Prompt(), Reply("\n".join(line.replies)), (), None, {"error": f"row {line.row} is bad"})
             task = Task(Row(line.row, ()), self._router.env_of(line.row), evaluation=True)
             return Group(task, Prompt(), [Episode([turn], "error")])
-        env, episode = self._envs[task.env], Episode(stop_reason="turns")
-        state, observation = env.reset(task)
-        prompt_text, observed = text_of(as_observation(observation)), ""
-        for text in line.replies:
-            state, observation, reward, done, info = step_env(env, state, Reply(text))
-            episode.turns.append(Turn(Prompt(), Reply(text), (), reward, info, observed))
-            if done or reward is None:
-                episode.stop_reason = "error" if reward is None else "done"
-                break
-            observed = text_of(observation)
+        group = replay(self._envs[task.env], task, line.replies)
+        [episode] = group.episodes
         if episode.stop_reason == "done" and (unused := len(line.replies) - len(episode.turns)):
             notify(f"eval.replies, line {line.number}: the episode ended with {unused} of its replies unused")
-        return Group(task, Prompt(), [episode], prompt_text)
+        return group
 
 
 def _in_chunks(play: Play, tasks: Iterator[Task]) -> Iterator[list[Group]]:
@@ -218,24 +217,11 @@ def _in_chunks(play: Play, tasks: Iterator[Task]) -> Iterator[list[Group]]:
         yield play(chunk)
 
 
-def _episodes(groups: Iterable[Group]) -> list[Episode]:
-    return [episode for group in groups for episode in group.episodes]
-
-
-def _one_group_a_row(groups: Iterable[Group]) -> list[Group]:
-    """Stored replies to the same row are samples of one group."""
-    merged: dict[int, Group] = {}
-    for group in groups:
-        merged.setdefault(group.task.row.index, replace(group, episodes=[])).episodes.extend(group.episodes)
-    return list(merged.values())
-
-
-def _without_images_and_tokens(group: Group) -> Group:
-    """What `summarize` gets: little enough to keep for every row."""
-    [episode] = group.episodes
-    turns = [
-        replace(turn, observation=Prompt(), reply=replace(turn.reply, token_ids=()), logprobs=())
-        for turn in episode.turns
-    ]
-    task = replace(group.task, row=replace(group.task.row, messages=()))
-    return Group(task, Prompt(), [replace(episode, turns=turns)])
+def _check_fields(dataset: Dataset, fields: Sequence[str]) -> None:
+    rows = dataset.rows(dataset.spread(CHUNK_ROWS if fields else 0), pixels=False)
+    known = {field for row in rows if isinstance(row, Row) for field in row.extra_info}
+    if missing := [field for field in fields if field not in known]:
+        raise UserError(
+            f"eval.breakdowns: the extra_info of {dataset.name} has no {missing[0]!r}. "
+            f"Choose from: {', '.join(sorted(known)) or 'nothing'}. The table converter's --extra adds columns to it."
+        )

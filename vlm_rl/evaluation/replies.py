@@ -1,10 +1,14 @@
-"""Reads the file that `eval.replies` names."""
+"""Replies that no model is sampling: the file that `eval.replies` names, and playing them to an env."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from vlm_rl.envs.base import BaseEnv, as_observation
+from vlm_rl.envs.stepping import step_env
 from vlm_rl.errors import UserError
+from vlm_rl.types import Episode, Group, Prompt, Reply, Task, Turn, text_of
 
 _LINE_FORMAT = 'Write one object a line, as in {"index": 0, "reply": "Lyon, France"}'
 
@@ -13,6 +17,20 @@ class Line(NamedTuple):
     number: int
     row: int
     replies: list[str]
+
+
+def replay(env: BaseEnv, task: Task, replies: Sequence[str]) -> Group:
+    episode = Episode(stop_reason="turns")
+    state, observation = env.reset(task)
+    prompt_text, observed = text_of(as_observation(observation)), ""
+    for text in replies:
+        state, observation, reward, done, info = step_env(env, state, Reply(text))
+        episode.turns.append(Turn(Prompt(), Reply(text), (), reward, info, observed))
+        if done or reward is None:
+            episode.stop_reason = "error" if reward is None else "done"
+            break
+        observed = text_of(observation)
+    return Group(task, Prompt(), [episode], prompt_text)
 
 
 def read_replies(path: Path, num_rows: int) -> list[Line]:

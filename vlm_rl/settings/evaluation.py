@@ -1,24 +1,104 @@
 """The `eval`, `sample` and `tracking` sections: looking at what a model does."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from vlm_rl.errors import refuse_any
 
 
 @dataclass(slots=True)
 class EvalSettings:
-    num_episodes: int = -1
+    num_episodes: int = -1  # rows
     temperature: float = 0.0
+    samples_per_row: int = 1  # above 1, pass@k is reported
     baseline: str | None = None
     replies: str | None = None
     shuffled_images: bool = True
+    always_shuffle: bool = False  # play that control in every evaluation, the baseline's included
+    constant_answers: int | None = None  # how many labels to try; None: 16, or 0 if the reward calls a server
+    breakdowns: list[str] | None = None  # fields of extra_info; None: the usual ones, where the data has them
 
-    def validate(self) -> None: ...
+    def validate(self) -> None:
+        refuse_any(
+            (self.samples_per_row < 1, f"eval.samples_per_row={self.samples_per_row}: set it to 1 or more"),
+            (
+                bool(self.replies) and (self.samples_per_row > 1 or self.always_shuffle),
+                "eval.samples_per_row and eval.always_shuffle need a model, and eval.replies loads none: "
+                "leave them out. For pass@k, give each row several lines in the file.",
+            ),
+            (
+                self.samples_per_row > 1 and self.temperature == 0,
+                "eval.samples_per_row would repeat one greedy reply: set eval.temperature above 0, such as 1",
+            ),
+            (
+                self.always_shuffle and not self.shuffled_images,
+                "eval.always_shuffle needs the control that eval.shuffled_images=false switches off: remove one",
+            ),
+            (
+                (self.constant_answers or 0) < 0,
+                f"eval.constant_answers={self.constant_answers}: give how many answers to try, or 0 for no control",
+            ),
+        )
 
 
 @dataclass(slots=True)
 class SampleSettings:
-    def validate(self) -> None: ...
+    num_rows: int | None = None  # None: trainer.groups_per_batch, up to 8
+    rows: list[int] | None = None  # these rows, in place of drawn ones
+    group_size: int | None = None  # None: algorithm.group_size
+    image: Any = None  # your own: a path or URL, or a list of them
+    prompt: str | None = None  # your own; None: that of the data's first row
+    truth: Any = None  # the label that scores your own image and prompt
+    env: str | None = None  # which env of a mix plays them
+
+    @property
+    def is_own(self) -> bool:
+        return self.image is not None or self.prompt is not None
+
+    def validate(self) -> None:
+        images = self.image if isinstance(self.image, list) else [self.image]
+        refuse_any(
+            (self.num_rows is not None and self.num_rows < 1, f"sample.num_rows={self.num_rows}: set it to 1 or more"),
+            (
+                self.group_size is not None and self.group_size < 1,
+                f"sample.group_size={self.group_size}: set it to 1 or more",
+            ),
+            (self.rows == [], "sample.rows is empty: give row numbers from 0, as in sample.rows=[0,7]"),
+            (
+                self.is_own + (self.rows is not None) + (self.num_rows is not None) > 1,
+                "sample.num_rows, sample.rows and your own sample.image or sample.prompt each choose what to play: "
+                "keep one",
+            ),
+            (
+                not self.is_own and (self.truth is not None or self.env is not None),
+                "sample.truth and sample.env are for your own input: give sample.image or sample.prompt too",
+            ),
+            (
+                self.image is not None and not (images and all(isinstance(one, str) and one for one in images)),
+                f"sample.image={self.image}: give a path or URL, or a list such as sample.image=[left.jpg,right.jpg]",
+            ),
+        )
 
 
 @dataclass(slots=True)
 class TrackingSettings:
-    def validate(self) -> None: ...
+    wandb_project: str | None = None  # naming one switches Weights & Biases on
+    wandb_entity: str | None = None
+    wandb_mode: str | None = None  # online or offline; None: as wandb itself is set up
+
+    def validate(self) -> None:
+        refuse_any(
+            (
+                self.wandb_mode not in (None, "online", "offline"),
+                f"tracking.wandb_mode={self.wandb_mode} is unknown: choose online or offline",
+            ),
+            (
+                not self.wandb_project and bool(self.wandb_entity or self.wandb_mode),
+                "Weights & Biases is off until it has a project: set tracking.wandb_project=NAME",
+            ),
+            (
+                bool(self.wandb_project) and find_spec("wandb") is None,
+                "tracking.wandb_project needs the wandb package: pip install 'vlm_rl[wandb]'",
+            ),
+        )

@@ -1,36 +1,43 @@
 """TensorBoard's view of the logs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from vlm_rl.tracking.views import Sample, leaves, scalars
 
 
 class Board:
     """Starts empty. An event file cannot be cut short, so a resumed run writes its past again."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
         for path in folder.glob("events.out.tfevents.*"):
             path.unlink()
         self._writer = EventFileWriter(str(folder), flush_secs=5)
+        if config:
+            shown = {key: value if isinstance(value, int | float) else str(value) for key, value in leaves(config, ".")}
+            self._writer.add_event(Event(summary=hparams_pb(shown, trial_id=str(folder.parent))))
 
-    def add(self, step: int, unix_time: float, values: Mapping[str, Any]) -> None:
-        scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in _scalars(values)]
-        self._writer.add_event(Event(step=step, wall_time=unix_time, summary=Summary(value=scalars)))
+    def add(self, step: int, unix_time: float, values: Mapping[str, Any], samples: list[Sample]) -> None:
+        shown = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars(values).items()]
+        for slot, sample in enumerate(samples):
+            # Indented, because TensorBoard reads anything else as Markdown.
+            shown += text_pb(f"samples/{slot}", "".join(f"    {line}\n" for line in sample.text.splitlines())).value
+            for place, path in enumerate(sample.images):
+                with Image.open(path) as image:
+                    jpeg = Summary.Image(width=image.width, height=image.height, encoded_image_string=path.read_bytes())
+                shown.append(Summary.Value(tag=f"samples/{slot}/image_{place}", image=jpeg))
+        self._writer.add_event(Event(step=step, wall_time=unix_time, summary=Summary(value=shown)))
 
     def flush(self) -> None:
         self._writer.flush()
 
     def close(self) -> None:
         self._writer.close()
-
-
-def _scalars(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping) and key != "by_category":  # there can be hundreds, such as countries
-            yield from _scalars(value, f"{prefix}{key}/")
-        elif isinstance(value, int | float) and key not in ("step", "time/unix"):
-            yield prefix + key, float(value)

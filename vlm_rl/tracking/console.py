@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+import textwrap
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 SECONDS_BETWEEN_LINES = 10
+CATEGORIES_SHOWN = 12
 
 # Control characters other than tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -65,22 +67,35 @@ class Progress:
 
 
 def results_table(results: Mapping[str, Mapping[str, Any]], headings: Mapping[str, str]) -> str:
-    """eval.json's overall figures. `headings` gives the columns' order and names."""
-    columns = {heading: _overall(results[name]) for name, heading in headings.items() if name in results}
+    """eval.json's main figures, then the model's verdict. `headings` gives the columns' order and names."""
+    columns = {heading: _cells(results[name]) for name, heading in headings.items() if name in results}
     for name, heading in headings.items():
         if control := results.get(name, {}).get("shuffled_images"):
-            columns[f"{heading}, images shuffled"] = _overall(control)
+            columns[f"{heading}, images shuffled"] = _cells(control)
+    model = results.get("model", {})
+    if "constant_answer" in model:
+        columns["constant answer"] = _cells(model["constant_answer"])
     keys = dict.fromkeys(key for column in columns.values() for key in column)
-    rows = [["", *columns]]
-    rows += [[printable(key), *(_figure(column.get(key)) for column in columns.values())] for key in keys]
+    rows = [["", *columns]] + [[printable(key), *(own.get(key, "-") for own in columns.values())] for key in keys]
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    return "\n".join("   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    lines = ["   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    for finding in model.get("verdict", []):
+        label = f"{finding['level']}:".ljust(9)
+        lines.append(textwrap.fill(printable(finding["text"]), 110, initial_indent=label, subsequent_indent=" " * 9))
+    return "\n".join(lines[: len(rows)] + [""] * (len(lines) > len(rows)) + lines[len(rows) :])
 
 
-def _overall(results: Mapping[str, Any]) -> dict[str, Any]:
-    figures = {key: value for key, value in results.items() if not isinstance(value, Mapping)}
-    figures = {key: value for key, value in figures.items() if not key.startswith("reward/")}
-    return figures | {f"reward in {env}": own["reward"] for env, own in results.get("by_env", {}).items()}
+def _cells(results: Mapping[str, Any]) -> dict[str, str]:
+    cells = {}
+    for key, value in results.items():
+        if isinstance(value, int | float | None) and not key.startswith("reward/") and key != "tried":
+            cells[key] = _figure(value)
+        if key == "reward" and (interval := results.get("intervals", {}).get(key)):
+            cells["  95% interval"] = " to ".join(map(_figure, interval))
+    for parts in (results.get("by_env", {}), results.get("by_category", {})):
+        if 1 < len(parts) <= CATEGORIES_SHOWN:
+            cells |= {f"reward in {name!s:.30}": _figure(own["reward"]) for name, own in parts.items()}
+    return cells
 
 
 def _figure(value: float | None) -> str:

@@ -61,6 +61,10 @@ class EpisodeTable:
         pq.write_table(pa.Table.from_pylist(rows, SCHEMA), stream, compression="zstd")
         self._chunks.append(stream.getvalue())
 
+    def read(self, columns: list[str]) -> Iterator[Record]:
+        for chunk in self._chunks:
+            yield from pq.ParquetFile(pa.BufferReader(chunk)).read(columns).to_pylist()
+
     def write(self, path: Path, step: int) -> None:
         with replacing(path) as partial, pq.ParquetWriter(partial, SCHEMA, compression="zstd") as writer:
             for chunk in self._chunks:
@@ -78,8 +82,8 @@ def step_files(folder: Path) -> Iterator[tuple[int, Path]]:
         yield int(path.stem.split("_")[1]), path
 
 
-def category_of(group: Group) -> str | None:
-    category = plain(group.task.row.extra_info.get("category"))
+def category_of(group: Group, field: str = "category") -> str | None:
+    category = plain(group.task.row.extra_info.get(field))
     return None if category in (None, "") else str(category)
 
 
@@ -141,9 +145,12 @@ def thumbnails_of(groups: Iterable[Group]) -> dict[str, bytes]:
     return thumbnails
 
 
+def thumbnail_file(run_folder: Path, digest: str) -> Path:
+    return run_folder / "thumbnails" / f"{digest}.jpg"
+
+
 def write_thumbnails(run_folder: Path, thumbnails: Mapping[str, bytes]) -> None:
     for digest, jpeg in thumbnails.items():
-        path = run_folder / "thumbnails" / f"{digest}.jpg"
-        if not path.exists():
+        if not (path := thumbnail_file(run_folder, digest)).exists():
             with replacing(path) as partial:
                 partial.write_bytes(jpeg)

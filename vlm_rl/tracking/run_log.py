@@ -1,7 +1,9 @@
-"""A training run's logs. The two JSON Lines files are the record, and the other views are made from them."""
+"""A training run's logs. The JSON Lines files are the record, and the other views are made from them."""
 
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Self
@@ -9,15 +11,20 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from vlm_rl.settings import Settings
 from vlm_rl.tracking.board import Board
 from vlm_rl.tracking.console import Progress, notify, results_table
 from vlm_rl.tracking.episodes import EpisodeTable, episode_rows, step_file, step_files, thumbnails_of, write_thumbnails
-from vlm_rl.tracking.evaluations import Evaluation, write_episodes
+from vlm_rl.tracking.evaluations import Evaluation, compare_with_baseline, write_episodes
 from vlm_rl.tracking.files import Record, append_record, plain, read_records, replacing, sync, write_json, write_records
 from vlm_rl.tracking.metrics import step_metrics
 from vlm_rl.tracking.provenance import check_run_format
+from vlm_rl.tracking.symptoms import Symptoms
+from vlm_rl.tracking.views import View, samples_of
+from vlm_rl.tracking.wandb_run import WandbRun
 from vlm_rl.types import Group
 
+THUMBNAIL_STEPS = 40
 FINAL_EPISODES = 100
 
 
@@ -41,16 +48,33 @@ class RunLog(Log):
     """Log a step before saving its checkpoint: opening the log drops everything after `finished_steps`.
 
     `mixed_envs` keeps the per-env metrics coming in steps that happen to draw from one env alone.
+    `on_checkpoint` is called after each checkpoint, and when the run has finished.
     """
 
-    def __init__(self, folder: Path, total_steps: int, finished_steps: int, mixed_envs: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        total_steps: int,
+        finished_steps: int,
+        mixed_envs: bool = False,
+        settings: Settings | None = None,
+        on_checkpoint: Callable[[], None] = lambda: None,
+    ) -> None:
         check_run_format(folder)
         self.folder = folder.absolute()
-        self._step, self._mixed_envs = finished_steps, mixed_envs
+        self._step, self._total_steps, self._mixed_envs = finished_steps, total_steps, mixed_envs
+        self._config, self._on_checkpoint = plain(asdict(settings)) if settings else {}, on_checkpoint
         self._metrics_path = self.folder / "metrics.jsonl"
         self._history_path = self.folder / "evaluations.jsonl"
+        self._events_path = self.folder / "events.jsonl"
         self._rewind(finished_steps)
-        self._board = self._replay_board()
+        events = read_records(self._events_path)
+        self._stage = next((event["stage"] for event in reversed(events) if event["kind"] == "stage"), None)
+        self._symptoms = Symptoms({event["kind"]: event["step"] for event in events})
+        self._views: dict[str, View] = {}
+        if settings and settings.tracking.wandb_project:
+            self._views["wandb"] = self._replayed(WandbRun(self.folder, self._config, resumed=finished_steps > 0))
+        self._open_board()
         self._progress = Progress("step", total_steps, finished_steps)
 
     def __enter__(self) -> Self:
@@ -58,35 +82,45 @@ class RunLog(Log):
 
     def __exit__(self, *error: object) -> None:
         self._progress.close()
-        self._board.close()
+        for view in self._views.values():
+            view.close()
 
     @property
     def has_baseline(self) -> bool:
-        return "baseline" in self._latest_results()
+        return "baseline" in self._latest
 
     def log_step(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
         episodes = EpisodeTable()
         episodes.add([row for slot, group in enumerate(groups) for row in episode_rows(group, slot)])
         episodes.write(step_file(self.folder / "episodes", step), step)
-        write_thumbnails(self.folder, thumbnails_of(groups[:1]))
-        record = plain({"step": step, **step_metrics(groups, self._mixed_envs), **metrics, "time/unix": time.time()})
+        illustrated = step in (1, self._total_steps) or step % math.ceil(self._total_steps / THUMBNAIL_STEPS) == 0
+        thumbnails = thumbnails_of(groups) if illustrated else {}
+        write_thumbnails(self.folder, thumbnails)
+        own = step_metrics(groups, self._mixed_envs) | {"episodes/thumbnails": len(thumbnails)}
+        record = plain({"step": step, **own, **metrics, "time/unix": time.time()})
         append_record(self._metrics_path, record)
-        self._board.add(step, record["time/unix"], record)
+        for view in self._views.values():
+            self._show(view, record)
+        self._log_events(step, groups)
         self._step = step
         self._progress.advance(step, record["reward/mean"])
 
     def log_eval(self, step: int, name: str, evaluation: Evaluation) -> None:
         """`name` is "baseline" or "model". A second evaluation of that name and step replaces the first."""
         write_episodes(self.folder, step, name, evaluation)
-        history = read_records(self._history_path)
-        others = [entry for entry in history if (entry["step"], entry["name"]) != (step, name)]
+        if name == "model" and self.has_baseline:
+            compare_with_baseline(self.folder, evaluation, self._latest["baseline"]["results"])
         entry = plain({"step": step, "name": name, "time/unix": time.time(), "results": evaluation.results})
-        self._write_history([*others, entry])
-        if len(others) == len(history):
-            self._board.add(step, entry["time/unix"], {"eval": entry["results"]})
-        else:
-            self._board.close()
-            self._board = self._replay_board()
+        if name in self._latest and self._latest[name]["step"] >= step:
+            others = [old for old in read_records(self._history_path) if (old["step"], old["name"]) != (step, name)]
+            self._write_history(others)
+            self._views["board"].close()
+            self._open_board()
+        append_record(self._history_path, entry)
+        self._latest[name] = entry
+        write_json(self.folder / "eval.json", self._latest_results())
+        for view in self._views.values():
+            self._show(view, entry)
         reward = entry["results"]["reward"]
         notify(f"step {step}: held-out reward of the {name}: {'none scored' if reward is None else f'{reward:.3f}'}")
         if name == "baseline":
@@ -94,8 +128,13 @@ class RunLog(Log):
 
     def flush(self) -> None:
         """Put every logged step on the disk, so that no checkpoint is ahead of the logs."""
-        sync(self._metrics_path)
-        self._board.flush()
+        for path in filter(Path.exists, (self._metrics_path, self._history_path, self._events_path)):
+            sync(path)
+        for view in self._views.values():
+            view.flush()
+
+    def checkpoint_saved(self) -> None:
+        self._on_checkpoint()
 
     def finish(self) -> Record:
         self.flush()
@@ -115,38 +154,57 @@ class RunLog(Log):
         reward = "" if summary["final_reward"] is None else f", final training reward {summary['final_reward']:.3f}"
         print(f"{summary['total_steps']} steps, {summary['total_episodes']} episodes{reward}")
         print(f"The run is in {self.folder}")
+        self._on_checkpoint()
         return summary
+
+    def _log_events(self, step: int, groups: Sequence[Group]) -> None:
+        stage = max((group.task.stage for group in groups), key=lambda stage: stage.index, default=None)
+        if stage and stage.index != self._stage:
+            self._stage = stage.index
+            append_record(self._events_path, {"step": step, "kind": "stage", "stage": stage.index, "text": stage.name})
+        for kind, text in self._symptoms.warnings(step, groups):
+            append_record(self._events_path, {"step": step, "kind": kind, "text": text})
+            notify(f"warning, step {step}: {text}")
 
     def _rewind(self, finished_steps: int) -> None:
         # With no checkpoint, nothing says that an old baseline is of this model and data, so it goes too.
         last_kept = finished_steps or -1
         for name in ("summary.json", "metrics.parquet"):
             (self.folder / name).unlink(missing_ok=True)
-        write_records(self._metrics_path, [r for r in read_records(self._metrics_path) if r["step"] <= last_kept])
+        for path in (self._metrics_path, self._events_path):
+            write_records(path, [record for record in read_records(path) if record["step"] <= last_kept])
         self._write_history([entry for entry in read_records(self._history_path) if entry["step"] <= last_kept])
         for name in ("episodes", "evaluations"):
             for step, path in step_files(self.folder / name):
                 if step > last_kept:
                     path.unlink()
 
-    def _replay_board(self) -> Board:
-        board = Board(self.folder / "tensorboard")
-        for record in read_records(self._metrics_path):
-            board.add(record["step"], record["time/unix"], record)
-        for entry in read_records(self._history_path):
-            board.add(entry["step"], entry["time/unix"], {"eval": entry["results"]})
-        return board
+    def _open_board(self) -> None:
+        self._views["board"] = self._replayed(Board(self.folder / "tensorboard", self._config))
+
+    def _replayed(self, view: View) -> View:
+        past = read_records(self._metrics_path) + read_records(self._history_path)
+        for record in sorted(past, key=lambda record: record["step"]):
+            self._show(view, record)
+        return view
+
+    def _show(self, view: View, record: Record) -> None:
+        """`record` is a line of metrics.jsonl or of evaluations.jsonl."""
+        samples = samples_of(self.folder, record["step"]) if record.get("episodes/thumbnails") else []
+        values = {"eval": record["results"]} if "results" in record else record
+        view.add(record["step"], record["time/unix"], values, samples)
 
     def _write_history(self, history: Sequence[Record]) -> None:
+        self._latest = {entry["name"]: entry for entry in history}
         if history:
-            write_records(self._history_path, sorted(history, key=lambda entry: entry["step"]))
+            write_records(self._history_path, history)
             write_json(self.folder / "eval.json", self._latest_results())
         else:
             self._history_path.unlink(missing_ok=True)
             (self.folder / "eval.json").unlink(missing_ok=True)
 
     def _latest_results(self) -> Record:
-        return {entry["name"]: entry["results"] for entry in read_records(self._history_path)}
+        return {name: entry["results"] for name, entry in self._latest.items()}
 
     def _final_reward(self, records: Sequence[Record]) -> float | None:
         rewards: list[float] = []

@@ -2,79 +2,13 @@ import gc
 import json
 import weakref
 
-import pyarrow.dataset as ds
 import pytest
-from PIL import Image
 
-from vlm_rl.data.dataset import Dataset
-from vlm_rl.data.router import Route, Router
-from vlm_rl.data.writer import user_prompt, write_parquet
-from vlm_rl.envs.base import BaseEnv
+from tests.evaluation.shades import ShadeEnv, player, record, rows_in, shades_of
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.evaluation.evaluator import CHUNK_ROWS, Evaluator
-from vlm_rl.settings import DataSettings, EvalSettings
+from vlm_rl.evaluation.evaluator import CHUNK_ROWS
 from vlm_rl.tracking import RunLog, write_evaluation
-from vlm_rl.types import Episode, Group, Prompt, PromptImage, Reply, Stage, Transition, Turn
-
-
-class ShadeEnv(BaseEnv):
-    """Name the images' shades. The reply "look" takes a turn, and "fail" breaks the reward."""
-
-    def step(self, task, reply):
-        if reply.text == "look":
-            return Transition(task, "Closer.", 0.25, False, {})
-        right = reply.text == task.row.ground_truth
-        reward = None if reply.text == "fail" else float(right)
-        return Transition(task, (), reward, True, {"accuracy": right, "_private": 1, "said": reply.text})
-
-    def summarize(self, groups):
-        return {"rows_summarized": len(groups)}
-
-
-def record(*shades, env="shade", category=None, side=4):
-    return {
-        "data_source": env,
-        "prompt": user_prompt("Which shades?", len(shades)),
-        "images": [Image.new("RGB", (side, side), (shade, 0, 0)) for shade in shades],
-        "reward_model": {"style": "rule", "ground_truth": str(list(shades))},
-        "extra_info": {"category": category},
-    }
-
-
-@pytest.fixture
-def evaluator_of(tmp_path):
-    def build(records, on_bad_row="error", check=lambda task: None, seed=0, **settings):
-        write_parquet(records, tmp_path / "val.parquet")
-        dataset = Dataset(tmp_path / "val.parquet", DataSettings(), "data.val")
-        envs = {record["data_source"]: ShadeEnv() for record in records}
-        router = Router(dataset, [Route(env, sources=(env,)) for env in envs])
-        return Evaluator(dataset, router, envs, EvalSettings(**settings), on_bad_row, seed, check)
-
-    return build
-
-
-def shades_of(task):
-    return [image.getpixel((0, 0))[0] for image in task.row.images]
-
-
-def player(policy=lambda task: str(shades_of(task)), played=None):
-    def play(tasks):
-        groups = []
-        for task in tasks:
-            reply = Reply(policy(task), (5,))
-            *_, reward, _, info = ShadeEnv().step(task, reply)
-            images = tuple(PromptImage(image, (1, 1), 1, str(image.getpixel((0, 0))[0])) for image in task.row.images)
-            turn = Turn(Prompt(), reply, (-1.0,), reward, info)
-            groups.append(Group(task, Prompt((1, 2), images), [Episode([turn], "done" if reply.text else "length")]))
-        if played is not None:
-            played.extend(tasks)
-        return groups
-
-    return play
-
-
-def rows_in(path):
-    return ds.dataset(path).to_table().to_pylist()
+from vlm_rl.types import Stage
 
 
 def control_shades(evaluator):
@@ -87,13 +21,14 @@ def test_results_leave_out_failures_and_split_by_category(evaluator_of):
     evaluator = evaluator_of([record(n, category=category) for n, category in enumerate(["a", "a", "b", None])])
     replies = ["[0]", "", "fail", "[3]"]
     results = evaluator.run(player(lambda task: replies[task.row.index])).results
-    assert results == {
-        **{"reward": 2 / 3, "accuracy": 2 / 3, "rows_summarized": 3},
-        **{"episodes": 4, "failed": 1, "truncated": 1, "skipped_rows": 0},
-        "by_category": {
-            "a": {"reward": 0.5, "accuracy": 0.5, "rows_summarized": 2, "episodes": 2, "failed": 0, "truncated": 1},
-            "b": {"reward": None, "episodes": 1, "failed": 1, "truncated": 0},
-        },
+    expected = {"reward": 2 / 3, "accuracy": 2 / 3, "rows_summarized": 3, "episodes": 4, "failed": 1, "truncated": 1}
+    assert {key: value for key, value in results.items() if isinstance(value, int | float)} == expected | {
+        "skipped_rows": 0
+    }
+    assert results["by_category"] == {
+        "a": {"reward": 0.5, "accuracy": 0.5, "rows_summarized": 2, "episodes": 2, "failed": 0, "truncated": 1}
+        | {"intervals": {"reward": [0, 1], "accuracy": [0, 1]}},
+        "b": {"reward": None, "episodes": 1, "failed": 1, "truncated": 0, "intervals": {}},
     }
 
 

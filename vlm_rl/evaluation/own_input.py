@@ -1,0 +1,75 @@
+"""A task from the user's own image and prompt, for `vlm_rl.sample`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from vlm_rl.data.images import load_image
+from vlm_rl.data.prompts import MARKER, build_messages
+from vlm_rl.envs.base import BaseEnv, as_observation
+from vlm_rl.envs.stepping import step_env
+from vlm_rl.errors import BadRow, UserError
+from vlm_rl.tracking.console import notify
+from vlm_rl.types import Observation, Reply, Row, Task, Transition, text_of
+
+if TYPE_CHECKING:
+    from vlm_rl.data.dataset import Dataset
+    from vlm_rl.settings import SampleSettings
+
+
+class Unlabelled(BaseEnv):
+    """Plays an env for its prompt and turns alone. Where it cannot do without a label, the model is simply asked."""
+
+    def __init__(self, env: BaseEnv) -> None:
+        self._env = env
+
+    def reset(self, task: Task) -> tuple[Any, Observation]:
+        try:
+            return self._env.reset(task)
+        except Exception:
+            return None, task.row.messages
+
+    def step(self, state: Any, reply: Reply) -> Transition:
+        if state is None:
+            return Transition(None, (), 0.0, True, {})
+        return step_env(self._env, state, reply)._replace(reward=0.0)
+
+
+def own_task(settings: SampleSettings, envs: dict[str, BaseEnv], dataset: Dataset | None) -> Task:
+    """With no `sample.truth`, the task's env in `envs` is replaced by one that needs no label."""
+    name = settings.env or next(iter(envs))
+    if name not in envs or (len(envs) > 1 and not settings.env):
+        raise UserError(f"set sample.env to the env that should play your input: one of {', '.join(envs)}")
+    first = None if dataset is None else dataset.row(0, pixels=False)
+    if settings.prompt is None and first is None:
+        raise UserError("""there is no data to take a prompt from: add 'sample.prompt="What is this?"'""")
+    prompt = text_of(first.messages).replace(MARKER, "") if first and settings.prompt is None else settings.prompt
+    try:
+        messages = build_messages(prompt, settings.image, _load)
+    except BadRow as error:
+        raise UserError(f"sample.prompt: {error}") from None
+    # As in a converted file, where a label with several fields is JSON.
+    truth = json.dumps(settings.truth) if isinstance(settings.truth, Mapping | list) else settings.truth
+    task = Task(Row(-1, messages, truth, first.data_source if first else name), name)
+    if truth is None:
+        envs[name] = Unlabelled(envs[name])
+        return task
+    env = envs[name]
+    if dataset is None:
+        env.prepare(lambda: [truth], False)
+    try:
+        env.check(task.row)
+    except BadRow as error:
+        raise UserError(f"the env cannot score your input with sample.truth={truth}: {error}") from None
+    if settings.prompt and text_of(messages) not in text_of(as_observation(env.reset(task)[1])):
+        notify("This env writes its own prompt, so sample.prompt is not what it asks. In GeoSpot, set env.prompt=row.")
+    return task
+
+
+def _load(reference: str) -> Any:
+    try:
+        return load_image(reference)
+    except BadRow as error:
+        raise UserError(f"sample.image: {error}") from None

@@ -1,0 +1,102 @@
+"""Signs that training has stopped teaching anything, each with its fix. None of them stops a run."""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+
+from vlm_rl.envs.answers import final_answer
+from vlm_rl.tracking.files import to_json
+from vlm_rl.tracking.metrics import info_numbers, is_scripted, rewards_of
+from vlm_rl.tracking.verdict import COLLAPSE_SHARE, quoted
+from vlm_rl.types import Episode, Group
+
+QUIET_STEPS = 50  # at least: the wait grows with the run
+TIED_SHARE = 0.9
+_PARSED_KEYS = ("parsed", "answered", "reward/format")  # the first that an env's `info` has is 0 for an unread reply
+
+
+class Symptoms:
+    """`said` holds the step at which each kind of warning was last given."""
+
+    def __init__(self, said: Mapping[str, int]) -> None:
+        self._said = dict(said)
+        self._recent: deque[tuple[str, list[str]]] = deque()  # each group's label and answers
+
+    def warnings(self, step: int, groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
+        """The kind and text of each warning that is due."""
+        groups = [group for group in groups if group.episodes and not any(map(is_scripted, group.episodes))]
+        episodes = [episode for group in groups for episode in group.episodes]
+        if not episodes:
+            return
+        found = {
+            "collapse": self._collapse(groups),
+            "no_variance": _no_variance(groups),
+            "truncated": _truncated(episodes),
+            "unparsed": _unparsed(episodes),
+        }
+        for kind, text in found.items():
+            last = self._said.get(kind)
+            if text and (last is None or step >= last + max(last, QUIET_STEPS)):
+                self._said[kind] = step
+                yield kind, text
+
+    def _collapse(self, groups: Sequence[Group]) -> str | None:
+        self._recent += [(to_json(group.task.row.ground_truth), list(map(_answer, group.episodes))) for group in groups]
+        while len(self._recent) > max(32, len(groups)):
+            self._recent.popleft()
+        answers = Counter(answer for _, own in self._recent for answer in own)
+        [(answer, times)] = answers.most_common(1)
+        share = times / answers.total()
+        label_share = max(Counter(label for label, _ in self._recent).values()) / len(self._recent)
+        if len(self._recent) < 12 or answers.total() < 32 or share < max(COLLAPSE_SHARE, label_share + 0.15):
+            return None
+        return (
+            f"the model has collapsed to one answer: {share:.0%} of its replies to the last {len(self._recent)} rows "
+            f"are {quoted(answer)}, though their labels differ. Draw the labels evenly with data.balance_by, "
+            "lower optim.lr, or raise algorithm.kl_coef or algorithm.entropy_coef."
+        )
+
+
+def _answer(episode: Episode) -> str:
+    """What the env read from the reply, if it says, so that "U.S." and "United States" count as one."""
+    guess = episode.info.get("_guess")
+    if guess and isinstance(guess, Mapping):
+        return ", ".join(map(str, guess.values()))
+    return final_answer(episode.turns[-1].reply.text if episode.turns else "").casefold().strip(" .!")
+
+
+def _no_variance(groups: Sequence[Group]) -> str | None:
+    rewards = [rewards_of(group.episodes) for group in groups]
+    if grouped := [own for own in rewards if len(own) > 1]:
+        tied = sum(min(own) == max(own) for own in grouped)
+        if tied < TIED_SHARE * len(grouped):
+            return None
+        fact = f"in {tied} of {len(grouped)} groups every reply got the same reward"
+    elif len(batch := [reward for own in rewards for reward in own]) > 1 and min(batch) == max(batch):
+        fact = f"all {len(batch)} replies got the same reward"
+    else:
+        return None
+    return (
+        f"no reward variance: {fact} (the mean is {fmean(reward for own in rewards for reward in own):.3f}), so there "
+        "is little to learn from. If this lasts, raise sampling.temperature or algorithm.group_size. If the task is "
+        "too hard, start with trainer.sft_steps or a curriculum; if it is solved, use harder data."
+    )
+
+
+def _truncated(episodes: Sequence[Episode]) -> str | None:
+    cut = Counter(episode.stop_reason for episode in episodes if episode.truncated)
+    if cut.total() <= len(episodes) / 2:
+        return None
+    limit = {"length": "max_new_tokens", "context": "max_episode_tokens", "turns": "max_turns"}[cut.most_common()[0][0]]
+    return f"{cut.total()} of {len(episodes)} replies were truncated: raise sampling.{limit}, or ask for less."
+
+
+def _unparsed(episodes: Sequence[Episode]) -> str | None:
+    numbers = map(info_numbers, episodes)
+    unread = sum(next((own[key] for key in _PARSED_KEYS if key in own), 1) == 0 for own in numbers)
+    if unread <= len(episodes) / 2:
+        return None
+    return (
+        f"{unread} of {len(episodes)} replies could not be parsed in the form that the env asks for. Read some with "
+        "`python -m vlm_rl.sample`, then state the form in the prompt, or teach it with trainer.sft_steps."
+    )

@@ -1,0 +1,51 @@
+"""How far a mean can be trusted. The unit is the row: samples of one row are not independent."""
+
+from collections.abc import Callable, Sequence
+from math import comb
+
+import numpy as np
+
+from vlm_rl.tracking.files import Record
+
+RESAMPLES = 2000
+_CELLS_AT_ONCE = 2**21
+
+
+def bootstrap(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The 95% percentile interval, [low, high], of each column's `sums.sum(0) / counts.sum(0)`."""
+    # Equal rows are drawn together, so that a great many rows of few different scores cost little.
+    distinct, times = np.unique(np.hstack([sums, counts]), axis=0, return_counts=True)
+    random = np.random.default_rng(0)
+    totals = _in_blocks(lambda size: random.multinomial(len(sums), times / len(sums), size) @ distinct, len(distinct))
+    total, count = np.hsplit(totals, 2)
+    means = np.divide(total, count, out=np.full_like(total, np.nan), where=count > 0)
+    return np.nanquantile(means, [0.025, 0.975], axis=0).T
+
+
+def paired(differences: Sequence[float]) -> Record:
+    """The mean of the rows' differences, its interval, and a two-sided p-value from flipping their signs.
+
+    The bootstrap is too sure of itself on a few rows and the sign-flip test is not, so verdicts follow the p-value.
+    """
+    column = np.array(differences, dtype=float)[:, None]
+    sizes, times = np.unique(np.abs(column), return_counts=True)
+    random = np.random.default_rng(0)
+    flipped = _in_blocks(lambda size: (2 * random.binomial(times, 0.5, (size, len(times))) - times) @ sizes, len(sizes))
+    as_large = np.abs(flipped) >= abs(column.sum()) - 1e-9 * (times @ sizes)
+    return {
+        "mean": float(column.mean()),
+        "interval": bootstrap(column, np.ones_like(column))[0].tolist() if len(column) > 1 else None,
+        "p_value": (1 + int(as_large.sum())) / (1 + RESAMPLES),
+        "rows": len(column),
+    }
+
+
+def best_of(scores: Sequence[float], k: int) -> float:
+    """The mean, over every choice of k of the scores, of the best. For 0 and 1 that is the unbiased pass@k."""
+    choices = comb(len(scores), k)
+    return sum(comb(below, k - 1) / choices * score for below, score in enumerate(sorted(scores)))
+
+
+def _in_blocks(draw: Callable[[int], np.ndarray], width: int) -> np.ndarray:
+    block = max(_CELLS_AT_ONCE // width, 1)
+    return np.concatenate([draw(min(block, RESAMPLES - done)) for done in range(0, RESAMPLES, block)])
