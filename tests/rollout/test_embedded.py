@@ -5,6 +5,7 @@ from tests.helpers import ask, group_of, load_policy, mixed_rows, noise
 from tests.reference import Reference
 from vlm_rl.build import build_engine
 from vlm_rl.models.policy import Bundle
+from vlm_rl.rollout import embedded
 from vlm_rl.rollout.embedded import EmbeddedEngine
 from vlm_rl.rollout.engine import Fork, Request
 from vlm_rl.rollout.sampling import choose_tokens, random_draws
@@ -54,6 +55,32 @@ def test_samples_do_not_depend_on_the_batch_or_the_cache_budget(tiny, device):
     assert tokens(requests, kv_cache_mb=0) == tokens(requests[::-1], cuda_graphs=False)[::-1] == together
     assert tokens([Request(requests[2].prompt, requests[2].forks[3:])]) == [together[2][3:]]
     assert len(set(together[2])) == 4
+
+
+@pytest.mark.parametrize("fixed_batch", [False, True], ids=["shrinking", "as_in_a_graph"])
+def test_waiting_groups_join_the_batch_as_others_end(tiny, device, monkeypatch, fixed_batch):
+    policy = load_policy(tiny("qwen3_vl"), device=device)
+    policy.family.stop_ids = frozenset()
+    limits = [[260, 3], [2, 5, 9], [140], [7, 20]]
+    requests = [
+        Request(policy.family.render(row), [Fork(seed, limit) for seed, limit in enumerate(own)])
+        for row, own in zip(mixed_rows(), limits, strict=True)
+    ]
+    engine, read_next, passes = EmbeddedEngine(policy, RolloutSettings(cuda_graphs=False)), policy.read_next, []
+    monkeypatch.setattr(engine, "_graphed", fixed_batch)
+    if fixed_batch and device == "cpu":
+        monkeypatch.setattr(embedded, "_Graphed", lambda function: function)
+        monkeypatch.setitem(embedded._LOOK_INTERVAL, "cpu", 16)
+    monkeypatch.setattr(engine, "_fits", lambda groups: len(groups) <= 2)
+    monkeypatch.setattr(
+        policy, "read_next", lambda *inputs: passes.append(len(inputs[2].own[0][0])) or read_next(*inputs)
+    )
+    results = engine.generate(requests, SamplingSettings())
+    assert [[len(completion.token_ids) for completion in group] for group in results] == limits
+    assert max(passes) == 2 and len(passes) < 398, "one pair after the other would take 398 passes"
+    for row, completions in zip(mixed_rows(), results, strict=True):
+        expected = trainer_logprobs(policy, row, completions, 1.0)
+        torch.testing.assert_close(sampler_logprobs(completions), expected, atol=1e-4, rtol=0)
 
 
 def test_an_image_and_its_prompt_are_computed_once_a_group(tiny):

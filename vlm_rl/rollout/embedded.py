@@ -1,6 +1,8 @@
 """The in-process engine: encodes an image and prefills its prompt once, then decodes all groups as one batch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,16 +12,66 @@ from vlm_rl.models.attention import BranchAttention
 from vlm_rl.models.packing import Tree, pack
 from vlm_rl.models.policy import FastPolicy
 from vlm_rl.models.weights import WeightSource, refresh
-from vlm_rl.rollout.engine import Completion, Engine, Request
+from vlm_rl.rollout.engine import Completion, Engine, Fork, Request
 from vlm_rl.rollout.kv_cache import GroupCache
 from vlm_rl.rollout.sampling import choose_tokens, random_draws
 from vlm_rl.settings import RolloutSettings, SamplingSettings
 
 _PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
-# Tokens by which the cache grows at a time. On CUDA each growth also captures a new graph.
-_GROWTH = {"cpu": 32, "cuda": 128}
+# Tokens between refills of the batch, by which the cache grows. On CUDA each stretch also captures a new graph.
+_STRETCH = {"cpu": 32, "cuda": 128}
 # Tokens between looks at which sequences have ended. On CUDA a look stalls the device.
 _LOOK_INTERVAL = {"cpu": 1, "cuda": 16}
+
+
+@dataclass
+class _Batch:
+    """The sequences being decoded."""
+
+    rows: Tensor  # their numbers in `_Replies`
+    cache: GroupCache
+    hidden: Tensor  # what predicts each one's next token
+    positions: Tensor  # and that token's position
+
+    def only(self, kept: Tensor) -> "_Batch":
+        self.cache.keep(kept)
+        return _Batch(self.rows[kept], self.cache, self.hidden[kept], self.positions[kept])
+
+    def joined_by(self, other: "_Batch") -> "_Batch":
+        self.cache.join(other.cache)
+        rows, hidden = torch.cat([self.rows, other.rows]), torch.cat([self.hidden, other.hidden])
+        return _Batch(rows, self.cache, hidden, torch.cat([self.positions, other.positions]))
+
+
+class _Replies:
+    """Every fork's tokens so far, on the device, so that adding one never waits for the host."""
+
+    def __init__(self, forks: Sequence[Fork], device: torch.device) -> None:
+        # A sequence that has ended may run on unseen until its stretch ends.
+        width = max(fork.max_new_tokens for fork in forks) + _STRETCH[device.type]
+        self._draws = torch.stack([random_draws(fork.seed, width) for fork in forks]).to(device)
+        self._tokens, self._logprobs = torch.zeros_like(self._draws, dtype=torch.long), torch.zeros_like(self._draws)
+        self._lengths = torch.tensor([fork.max_new_tokens for fork in forks], device=device)  # cut by a stop token
+        self._counts = torch.zeros_like(self._lengths)
+
+    def next_draws(self, rows: Tensor) -> Tensor:
+        return self._draws[rows, self._counts[rows]]
+
+    def add(self, rows: Tensor, tokens: Tensor, logprobs: Tensor, stopped: Tensor) -> None:
+        counts, lengths = self._counts[rows], self._lengths[rows]
+        self._tokens[rows, counts], self._logprobs[rows, counts] = tokens, logprobs
+        self._counts[rows] = counts + 1
+        self._lengths[rows] = torch.where(stopped, lengths.minimum(counts + 1), lengths)
+
+    def going(self, rows: Tensor) -> Tensor:
+        return (self._lengths[rows] > self._counts[rows]).nonzero()[:, 0]
+
+    def most_left(self, rows: Tensor) -> int:
+        return int((self._lengths[rows] - self._counts[rows]).max())
+
+    def completions(self) -> list[Completion]:
+        results = zip(self._tokens.tolist(), self._logprobs.tolist(), self._lengths.tolist(), strict=True)
+        return [Completion(tuple(tokens[:length]), tuple(logprobs[:length])) for tokens, logprobs, length in results]
 
 
 class EmbeddedEngine(Engine):
@@ -43,18 +95,33 @@ class EmbeddedEngine(Engine):
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[list[Completion]]:
-        completions = (item for wave in self._waves(requests) for item in self._decode(wave, sampling))
+        if not requests:
+            return []
+        replies = _Replies([fork for request in requests for fork in request.forks], self._device)
+        owner = [number for number, request in enumerate(requests) for _ in request.forks]
+        batch: _Batch | None = None
+        begun = 0  # requests, which begin in order, as soon as the cache has room
+        while batch or begun < len(requests):
+            running = [requests[number] for number in {owner[row] for row in batch.rows.tolist()}] if batch else []
+            end = begun if running else begun + 1
+            while end < len(requests) and self._fits([*running, *requests[begun : end + 1]]):
+                end += 1
+            if end > begun:
+                rows = torch.arange(bisect_left(owner, begun), bisect_left(owner, end), device=self._device)
+                if batch:
+                    batch.cache.make_room(0)
+                newcomers = _Batch(rows, *self._prefill(requests[begun:end]))
+                batch, begun = batch.joined_by(newcomers) if batch else newcomers, end
+            assert batch
+            batch = self._decode(batch, replies, sampling)
+        completions = iter(replies.completions())
         return [[next(completions) for _ in request.forks] for request in requests]
 
-    def _waves(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
-        """Runs of whole groups whose cache fits the budget even if every reply runs to its limit."""
-
-        def cache_tokens(wave: list[Request]) -> int:
-            own = max(len(fork.history) + fork.max_new_tokens for request in wave for fork in request.forks)
-            seats = max(len(request.forks) for request in wave)
-            return len(wave) * (max(len(request.prompt) for request in wave) + seats * own)
-
-        return runs_that_fit(requests, lambda wave: cache_tokens(wave) <= self._cache_tokens)
+    def _fits(self, requests: list[Request]) -> bool:
+        """Whether their cache stays in the budget even if every reply runs to its limit."""
+        own = max(len(fork.history) + fork.max_new_tokens for request in requests for fork in request.forks)
+        seats = max(len(request.forks) for request in requests)
+        return len(requests) * (max(len(request.prompt) for request in requests) + seats * own) <= self._cache_tokens
 
     def _prefill(self, requests: Sequence[Request]) -> tuple[GroupCache, Tensor, Tensor]:
         """The filled cache, and each fork's last hidden state and next position."""
@@ -78,15 +145,9 @@ class EmbeddedEngine(Engine):
             first_group += len(run)
         return cache, torch.cat(hidden), torch.tensor(positions, device=self._device)
 
-    def _decode(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[Completion]:
-        policy, device = self._policy, self._device
-        forks = [fork for request in requests for fork in request.forks]
-        longest = max(fork.max_new_tokens for fork in forks)
-        draws = torch.stack([random_draws(fork.seed, longest) for fork in forks]).to(device)
-        lengths = torch.tensor([fork.max_new_tokens for fork in forks], device=device)  # shortened by a stop token
-        all_tokens, all_logprobs = torch.zeros_like(draws, dtype=torch.long), torch.zeros_like(draws)
-        rows = torch.arange(len(forks), device=device)  # the forks still in the batch
-        cache, hidden, positions = self._prefill(requests)
+    def _decode(self, batch: _Batch, replies: _Replies, sampling: SamplingSettings) -> _Batch | None:
+        """Add a stretch of tokens, during which no shape grows. Returns the sequences that have not ended."""
+        policy, cache, kind = self._policy, batch.cache, self._device.type
 
         def read_next(tokens: Tensor, positions: Tensor) -> Tensor:
             cache.begin_token()
@@ -94,29 +155,22 @@ class EmbeddedEngine(Engine):
             cache.end_token()
             return hidden
 
-        advance: Callable[[Tensor, Tensor], Tensor] = read_next
-        for count in range(1, longest + 1):
-            tokens, logprobs = choose_tokens(policy.logits(hidden), policy.bias, draws[rows, count - 1], sampling)
-            all_tokens[rows, count - 1], all_logprobs[rows, count - 1] = tokens, logprobs
-            stopped = (tokens[:, None] == self._stop_ids).any(1)
-            lengths[rows] = torch.where(stopped, lengths[rows].clamp(max=count), lengths[rows])
-
-            if count == longest or not cache.room or count % _LOOK_INTERVAL[device.type] == 0:
-                going = (lengths[rows] > count).nonzero()[:, 0]
+        advance = _Graphed(read_next) if self._graphed else read_next
+        stretch = min(_STRETCH[kind], replies.most_left(batch.rows))
+        cache.make_room(stretch)
+        for count in range(1, stretch + 1):
+            draws = replies.next_draws(batch.rows)
+            tokens, logprobs = choose_tokens(policy.logits(batch.hidden), policy.bias, draws, sampling)
+            replies.add(batch.rows, tokens, logprobs, (tokens[:, None] == self._stop_ids).any(1))
+            if count == stretch or count % _LOOK_INTERVAL[kind] == 0:
+                going = replies.going(batch.rows)
                 if not len(going):
-                    break
-                if not (self._graphed and cache.room):  # a graph's batch is fixed
-                    rows, tokens, positions = rows[going], tokens[going], positions[going]
-                    cache.keep(going)
-            if not cache.room:
-                advance = _Graphed(read_next) if self._graphed else read_next
-                cache.make_room(min(_GROWTH[device.type], longest - count))
-            hidden = advance(tokens, positions)
-            positions = positions + 1
-            cache.room -= 1
-
-        results = zip(all_tokens.tolist(), all_logprobs.tolist(), lengths.tolist(), strict=True)
-        return [Completion(tuple(tokens[:length]), tuple(logprobs[:length])) for tokens, logprobs, length in results]
+                    return None
+                if len(going) < len(tokens) and not self._graphed:  # a graph's batch is fixed
+                    batch, tokens = batch.only(going), tokens[going]
+            batch.hidden = advance(tokens, batch.positions)
+            batch.positions = batch.positions + 1
+        return batch.only(replies.going(batch.rows))
 
 
 class _Graphed:

@@ -16,6 +16,16 @@ def aligned(length: int) -> int:
     return -(-length // 8) * 8
 
 
+def _joined(first: Tensor, second: Tensor, filler: float) -> Tensor:
+    """Along axis 1, with the other axes padded to the larger size."""
+    shape = list(map(max, first.shape, second.shape))
+    shape[1] = first.shape[1] + second.shape[1]
+    both = first.new_full(shape, filler)
+    for part, place in zip((first, second), both.split([first.shape[1], second.shape[1]], dim=1), strict=True):
+        place[tuple(map(slice, part.shape))] = part
+    return both
+
+
 class GroupCache:
     """Sequences sit in a grid of groups x seats, so that a whole group meets its prompt in one matrix product.
 
@@ -34,7 +44,6 @@ class GroupCache:
         self._group, self._seat, self._length = torch.tensor(rows, device=like.device).T.contiguous()
         unused = torch.arange(prompt_places) >= torch.tensor(prompt_lengths)[:, None]
         self._prompt_unused = unused.to(like.device)
-        self.room = 0  # tokens that every sequence can still add
 
     def recording(self, attend: Attend, spans: Sequence[Sequence[Span]], first_group: int) -> Attend:
         """`attend` for a prefill pack, made to store its keys and values here."""
@@ -62,6 +71,15 @@ class GroupCache:
     def keep(self, rows: Tensor) -> None:
         self._group, self._seat, self._length = self._group[rows], self._seat[rows], self._length[rows]
 
+    def join(self, other: "GroupCache") -> None:
+        """Take in another cache's groups, after these."""
+        self._group = torch.cat([self._group, other._group + len(self._prompt_unused)])
+        self._seat, self._length = torch.cat([self._seat, other._seat]), torch.cat([self._length, other._length])
+        self._prompt_unused = _joined(self._prompt_unused[None], other._prompt_unused[None], True)[0]
+        for ours, theirs in ((self.prompts, other.prompts), (self.own, other.own)):
+            for layer in range(len(ours)):
+                ours[layer] = _joined(ours[layer], theirs.pop(0), 0)
+
     def make_room(self, tokens: int) -> None:
         """Free the seats and prompts of finished sequences, and let the rest grow by `tokens`."""
         groups, group, counts = self._group.unique_consecutive(return_inverse=True, return_counts=True)
@@ -74,7 +92,7 @@ class GroupCache:
             if len(groups) < len(self._prompt_unused):
                 self.prompts[layer] = self.prompts[layer][:, groups]
         self._prompt_unused = self._prompt_unused[groups]
-        self._group, self._seat, self.room = group, seat, tokens
+        self._group, self._seat = group, seat
 
     def begin_token(self) -> None:
         _, groups, _, seats, places, _ = self.own[0].shape
