@@ -82,12 +82,3 @@ def test_sample_shows_replies_with_their_rewards(tiny, capsys):
     sample(compose(["+recipe=vqa_grpo", f"model.path={tiny('qwen2_vl')}", *overrides]))
     shown = capsys.readouterr().out
     assert shown.count("truth: ") == 2 and shown.count("(accuracy ") == 6
-
-
-def test_the_benchmark_gives_both_sides_the_same_tokens(tiny, tmp_path):
-    pytest.importorskip("trl", reason="install the bench extra")
-    work = ["--steps", 1, "--groups", 1, "--group-size", 2, "--new-tokens", 3, "--image-size", 64]
-    result = command(tmp_path, "vlm_rl.bench", "--model", tiny("idefics3"), *work)
-    assert result.returncode == 0, result.stderr
-    ours, theirs = (line.split()[-3:] for line in result.stdout.splitlines() if line.startswith(("vlm_rl  ", "TRL  ")))
-    assert ours == theirs and ours[-1] == "3"

@@ -4,69 +4,73 @@ import importlib
 import multiprocessing
 import resource
 import sys
+from collections import defaultdict
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 from vlm_rl.bench.workload import Workload
-from vlm_rl.errors import UserError
+from vlm_rl.errors import UserError, exit_on_user_error
 from vlm_rl.types import Metrics
 
 MODULES = {"vlm_rl": "vlm_rl.bench.ours", "TRL": "vlm_rl.bench.trl_side"}
 
+Turn = tuple[str, str]  # a side, and the kind of step
 
-def take_turns(work: Workload, sides: list[str], folder: Path) -> dict[str, list[Metrics]]:
-    """The figures of each side's timed steps."""
+
+def take_turns(work: Workload, turns: list[Turn], folder: Path) -> dict[Turn, list[Metrics]]:
     context = multiprocessing.get_context("spawn")
-    pipes = {side: context.Pipe() for side in sides}
-    workers = [context.Process(target=_work, args=(side, work, folder / side, pipes[side][1])) for side in sides]
-    steps: dict[str, list[Metrics]] = {side: [] for side in sides}
+    pipes: dict[str, Connection] = {}
+    workers: list[Any] = []
+    steps: dict[Turn, list[Metrics]] = defaultdict(list)
     try:
-        for worker, side in zip(workers, sides, strict=True):
-            worker.start()
-            pipes[side][1].close()
-        for step in range(work.steps + 1):
-            for side in sides:
-                try:
-                    pipes[side][0].send("go")
-                    steps[side].append(pipes[side][0].recv())
-                except (EOFError, OSError):
-                    raise UserError(f"the {side} side failed: see its error above") from None
-                label = f"step {step}: {steps[side][-1]['seconds']:.2f} s" if step else "warmed up"
-                print(f"{side} {label}", file=sys.stderr)
+        for side, kind in turns:
+            try:
+                if side not in pipes:
+                    own = replace(work, schedule=tuple(kind for taker, kind in turns if taker == side))
+                    pipes[side], theirs = context.Pipe()
+                    workers.append(context.Process(target=_work, args=(side, own, folder / side, theirs)))
+                    workers[-1].start()
+                    theirs.close()
+                pipes[side].send("go")
+                steps[side, kind].append(pipes[side].recv())
+            except (EOFError, OSError):
+                raise UserError(f"the {side} side failed: see its error above, or else memory ran out") from None
+            print(f"{side}, {kind}: {steps[side, kind][-1]['seconds']:.2f} s", file=sys.stderr)
     finally:
-        for ours, _ in pipes.values():
-            ours.close()
-        for worker in filter(lambda worker: worker.is_alive(), workers):
+        for pipe in pipes.values():
+            pipe.close()
+        for worker in workers:
             worker.join(timeout=10)
             worker.kill()
             worker.join()
-    return {side: timed for side, (_, *timed) in steps.items()}
+    return steps
 
 
 def _work(side: str, work: Workload, folder: Path, pipe: Connection) -> None:
+    import torch
+
+    start = 0.0
+
     def wait_for_turn() -> None:
+        nonlocal start
         try:
             pipe.recv()
         except EOFError:
             raise SystemExit from None
-
-    wait_for_turn()
-    import torch
-
-    start = perf_counter()
+        start = perf_counter()
 
     def step_done(metrics: Metrics) -> None:
-        nonlocal start
         if work.device == "cuda":
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated()
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        seconds = perf_counter() - start
-        pipe.send({**metrics, "seconds": seconds, "peak_bytes": peak})
+        pipe.send({**metrics, "seconds": perf_counter() - start, "peak_bytes": peak})
         wait_for_turn()
-        start = perf_counter()
 
     folder.mkdir()
-    importlib.import_module(MODULES[side]).run(work, folder, step_done)
+    with exit_on_user_error():
+        importlib.import_module(MODULES[side]).run(work, folder, wait_for_turn, step_done)

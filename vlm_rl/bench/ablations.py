@@ -1,0 +1,68 @@
+"""Each optimisation turned off, from outside, so that the product needs no switch for it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any
+from unittest.mock import patch
+
+from vlm_rl.models.policy import Bundle, FastPolicy
+from vlm_rl.rollout.engine import Completion, Request
+from vlm_rl.trainer import Trainer
+from vlm_rl.types import Prompt
+
+
+@contextmanager
+def _rows(trainer: Trainer, own_images: bool) -> Iterator[None]:
+    """Every episode gets a prompt of its own, and perhaps an image that looks new."""
+    engine, policy, numbers = trainer.collector.rollout.engine, trainer.backend.policy, count()
+    generate, forward = engine.generate, policy.forward
+    sampled_as: dict[Prompt, list[Prompt]] = {}
+
+    def copy_of(prompt: Prompt) -> Prompt:
+        images = tuple(replace(image, digest=f"{image.digest}{next(numbers)}") for image in prompt.images)
+        sampled_as.setdefault(prompt, []).append(replace(prompt, images=images) if own_images else prompt)
+        return sampled_as[prompt][-1]
+
+    def generate_rows(requests: Sequence[Request], sampling: Any) -> list[list[Completion]]:
+        rows = iter(
+            generate([Request(copy_of(one.prompt), [fork]) for one in requests for fork in one.forks], sampling)
+        )
+        return [[next(rows)[0] for _ in request.forks] for request in requests]
+
+    def forward_rows(bundles: Sequence[Bundle], temperature: float) -> Any:
+        rows = [Bundle(sampled_as[one.prompt].pop(), [episode]) for one in bundles for episode in one.episodes]
+        return forward(rows, temperature)
+
+    with patch.object(engine, "generate", generate_rows), patch.object(policy, "forward", forward_rows):
+        yield
+
+
+def _no_kept_features(trainer: Trainer) -> AbstractContextManager:
+    return patch.object(trainer.backend.policy.vision_cache, "max_bytes", 0)
+
+
+def _a_scoring_pass(trainer: Trainer) -> AbstractContextManager:
+    return patch.object(trainer.algorithm, "needs", replace(trainer.algorithm.needs, old_logprobs=True))
+
+
+def _stock_decoding(trainer: Trainer) -> AbstractContextManager:
+    engine, policy = trainer.collector.rollout.engine, trainer.backend.policy
+    if policy.device.type == "cuda":
+        return patch.object(engine, "_graphed", False)
+    assert isinstance(policy, FastPolicy)
+    embed, head = policy.model.get_input_embeddings(), policy.model.get_output_embeddings()
+    return patch.multiple(
+        policy, logits=head, read_next=lambda ids, positions, cache: policy._decode(embed(ids), positions[None], cache)
+    )
+
+
+ABLATIONS: dict[str, Callable[[Trainer], AbstractContextManager]] = {
+    "one prompt a group": partial(_rows, own_images=False),
+    "one prompt and image a group": partial(_rows, own_images=True),
+    "features kept from sampling to training": _no_kept_features,
+    "old log-probs from the update's own pass": _a_scoring_pass,
+    "lean decoding (on a GPU: CUDA graphs)": _stock_decoding,
+}
