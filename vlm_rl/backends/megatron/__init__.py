@@ -1,0 +1,18 @@
+"""Training with megatron-core: tensor, sequence, pipeline, data and expert parallel."""
+
+import warnings
+
+from vlm_rl.errors import UserError
+
+# It warns of each optional kernel that it lacks, and calls torch by old names. The backend says which layers it uses.
+warnings.filterwarnings("ignore", module=r"megatron\.")
+warnings.filterwarnings("ignore", "`torch.distributed.(all_gather_into|reduce_scatter)_tensor`", FutureWarning)
+try:
+    from vlm_rl.backends.megatron.backend import MegatronBackend
+    from vlm_rl.backends.megatron.layout import check_model
+except ImportError as error:
+    raise UserError(
+        f"backend=megatron cannot import megatron-core ({error}): install the `megatron` extra, or set backend=fsdp"
+    ) from None
+
+__all__ = ["MegatronBackend", "check_model"]

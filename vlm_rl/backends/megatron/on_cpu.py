@@ -1,0 +1,64 @@
+"""Megatron names the CUDA device outright. These redirects, which change no arithmetic, let it run on a CPU."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from megatron.core.tensor_parallel import random
+from megatron.core.transformer.moe import moe_utils, token_dispatcher
+from torch import Tensor
+
+
+class _Stream:
+    """Also stands for its events. A CPU has nothing to wait for."""
+
+    def record_event(self, *_: Any) -> "_Stream":
+        return self
+
+    wait_stream = synchronize = record_event
+
+
+def _create(function: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
+    if keywords.get("device") == "cuda":
+        keywords["device"] = "cpu"
+    return function(*arguments, **keywords)
+
+
+def _cuda_type(tensor: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    result = torch._C.TensorBase.type(tensor, *arguments, **keywords)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+def _on_host(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
+    return tensor.numpy() if as_numpy and isinstance(tensor, Tensor) else tensor
+
+
+_REDIRECTS: list[tuple[Any, str, Any]] = [
+    *((torch, name, partial(_create, getattr(torch, name))) for name in ("zeros", "ones", "empty", "tensor")),
+    (Tensor, "cuda", lambda tensor: tensor),
+    (Tensor, "type", _cuda_type),
+    (torch.cuda, "current_device", lambda: "cpu"),
+    (torch.cuda, "synchronize", lambda: None),
+    (torch.cuda, "is_current_stream_capturing", lambda: False),
+    (torch.cuda, "current_stream", _Stream),
+    (torch.cuda, "stream", nullcontext),
+    (random, "_get_cuda_rng_state", lambda **_: None),
+    (random, "_set_cuda_rng_state", lambda *_, **__: None),
+    (moe_utils, "te_general_gemm", None),
+    (token_dispatcher, "maybe_move_tensor_to_cpu", _on_host),
+    (token_dispatcher.MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", _Stream()),
+]
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Wraps every call into Megatron. On a GPU it does nothing, and on a CPU it leaves nothing behind."""
+    with ExitStack() as stack:
+        if device.type == "cpu":
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiling would need a C++ compiler
+            for owner, name, replacement in _REDIRECTS:
+                stack.enter_context(patch.object(owner, name, replacement, create=True))
+        yield
