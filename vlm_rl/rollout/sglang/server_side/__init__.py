@@ -1,0 +1,1 @@
+"""Runs in the server's environment, so nothing here imports vlm_rl."""

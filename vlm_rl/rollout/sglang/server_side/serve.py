@@ -1,0 +1,21 @@
+"""serve.py TRAINER_PID FLAGS...: SGLang's own server, which ends when the trainer does, however that ends."""
+
+import os
+import runpy
+import signal
+import sys
+import threading
+import time
+
+
+def end_with(trainer: int) -> None:
+    while os.getppid() == trainer:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=end_with, args=(int(sys.argv.pop(1)),), daemon=True).start()
+    key = os.environ["SGLANG_ADMIN_API_KEY"]  # any user of the machine can read a command line
+    sys.argv += [f"--api-key={key}", f"--admin-api-key={key}"]
+    runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -1,0 +1,1 @@
+"""Models that SGLang lacks. It finds this package beside serve.py."""
