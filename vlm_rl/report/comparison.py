@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from urllib.parse import quote
 
@@ -12,7 +13,8 @@ from vlm_rl.report.runs import Run
 from vlm_rl.report.sizes import as_text, clip
 from vlm_rl.tracking.files import Record
 
-MOST_COLUMNS = 5
+SETTINGS_WIDTH = 60  # characters, so that the results beside them stay in sight
+VALUE_WIDTH = 24
 _NOT_COMPARED = {"output_dir", "resume", "about"}
 _SETS_THE_TASK = ("data.val", "env.", "eval.num_episodes", "eval.temperature")
 
@@ -21,12 +23,13 @@ def comparison_of(folders: Sequence[Path], out: Path) -> Record:
     runs = [_read_or_explain(folder) for folder in folders]
     root = Path(os.path.commonpath([folder.parent for folder in folders]))
     differences = differing_settings(runs)
-    leading = leading_keys(differences)[:MOST_COLUMNS]
+    chosen = chosen_keys(differences)
+    leading = _that_fit(chosen, differences)
     rows = []
     for place, run in enumerate(runs):
         name, page = str(run.folder.relative_to(root)), run.folder / "report.html"
-        settings = {key: clip(differences[key].get(place, "–"), 40) for key in leading}
-        described = ", ".join(f"{key}={value}" for key, value in list(settings.items())[:3] if run.settings)
+        settings = {key: clip(differences[key].get(place, "–")) for key in leading}
+        described = ", ".join(f"{key.removesuffix('.name')}={value}" for key, value in settings.items() if run.settings)
         rows.append(
             {
                 "name": name,
@@ -43,6 +46,7 @@ def comparison_of(folders: Sequence[Path], out: Path) -> Record:
         "root": root,
         "rows": rows,
         "leading": leading,
+        "some_left_out": len(leading) < len(chosen),
         "headings": headings,
         "differences": differences,
         "verdict": _verdict(rows, differences),
@@ -58,7 +62,7 @@ def differing_settings(runs: Sequence[Run]) -> dict[str, dict[int, str]]:
     return {key: own for key, own in values.items() if len(set(own.values())) > 1}
 
 
-def leading_keys(differences: dict[str, dict[int, str]]) -> list[str]:
+def chosen_keys(differences: dict[str, dict[int, str]]) -> list[str]:
     """Without the keys that follow from a choice of group, as a group size does from algorithm=grpo."""
 
     def follows(key: str, choice: str) -> bool:
@@ -72,6 +76,13 @@ def leading_keys(differences: dict[str, dict[int, str]]) -> list[str]:
         for key in differences
         if not any(follows(key, f"{key.partition('.')[0]}.{leaf}") for leaf in ("name", "_target_"))
     ]
+
+
+def _that_fit(keys: Sequence[str], differences: dict[str, dict[int, str]]) -> list[str]:
+    widths = {key: max(len(key), min(max(map(len, differences[key].values())), VALUE_WIDTH)) for key in keys}
+    narrowest = sorted(keys, key=widths.__getitem__)
+    count = sum(total <= SETTINGS_WIDTH for total in accumulate(widths[key] for key in narrowest))
+    return [key for key in keys if key in narrowest[: max(count, 2)]]
 
 
 def _read_or_explain(folder: Path) -> Run:

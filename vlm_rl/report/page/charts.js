@@ -19,12 +19,12 @@ const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").
 const plots = [];
 const hiddenNames = new WeakMap(); // for each legend's place on the page
 
-/** A plot is drawn when it first nears the screen, so that a page of many opens quickly. */
+/** A plot is drawn when it first comes into view, so that a page of many opens quickly. */
 function plot(figure, traces, layout, legendPlace = figure) {
   const node = figure.querySelector(".plot");
   const common = {
     font: { family: style.fontFamily, size: 11, color: named("faint") },
-    margin: { l: 8, r: 8, t: 16, b: 8 },
+    margin: { l: 44, r: 8, t: 16, b: 34 }, // fixed, since automatic ones draw each plot again
     showlegend: false,
     hoverlabel: { namelength: 60 },
     ...(matchMedia("(pointer: coarse)").matches && { dragmode: false }), // a finger scrolls the page
@@ -39,8 +39,8 @@ function plot(figure, traces, layout, legendPlace = figure) {
   const observer = new IntersectionObserver((entries) => {
     if (!entries.some((entry) => entry.isIntersecting)) return;
     observer.disconnect();
-    draw();
-  }, { rootMargin: "200px" });
+    setTimeout(draw); // a task each, so that the page answers between plots
+  });
   observer.observe(node);
 }
 
@@ -60,7 +60,7 @@ function legend(place, colours, hidden = new Set()) {
   return element("div", { className: "legend" }, ...buttons);
 }
 
-const axis = (more) => ({ automargin: true, gridcolor: "#eef0f4", zeroline: false, exponentformat: "e", ...more });
+const axis = (more) => ({ gridcolor: "#eef0f4", zeroline: false, exponentformat: "e", ...more });
 
 function stageMarks(stages) {
   const line = { color: "#aab2be", width: 1, dash: "dot" };
@@ -118,7 +118,7 @@ function drawMap({ layers, land }) {
   const truths = new Map(layers.flatMap((layer) => layer.guesses).map((one) => [one.row, one]));
   traces.push(dots([...truths.values()], "truth", { legendgroup: "Truth", marker }));
 
-  const colours = new Map([...layers.map(({ role, title }) => [title, named(role)]), ["Truth", named("ink")]]);
+  const colours = new Map([...layers.map(({ role, title }) => [title, named(role)]), ["Truth", `radial-gradient(white 45%, ${named("ink")} 50%)`]]);
   figure.querySelector(".plot").after(legend(figure, colours));
   // With its own base map hidden, Plotly has nothing to fetch.
   const view = { visible: false, projection: { type: "natural earth" }, lataxis: { range: [-58, 85] } };

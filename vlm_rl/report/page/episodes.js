@@ -11,7 +11,7 @@ const labelled = (label, content) => div("labelled", element("small", {}, label)
 const figure = (value) => value?.toFixed(3) ?? "–";
 
 function pictures(digests) {
-  const picture = (digest) => digest in data.browser.images
+  const picture = (digest) => Object.hasOwn(data.browser.images, digest)
     ? element("img", { src: `data:image/jpeg;base64,${data.browser.images[digest]}`, alt: "What the model was shown" })
     : div("missing", "image not kept");
   return div("images", ...digests.map(picture));

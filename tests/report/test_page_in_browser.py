@@ -1,0 +1,187 @@
+import json
+import sys
+
+import pytest
+
+from tests.helpers import colour_overrides
+from tests.report.folders import episode, write_episodes, write_lines, write_pictures, write_run
+from vlm_rl import config
+from vlm_rl.eval import evaluate
+from vlm_rl.main import train
+from vlm_rl.report import refresh
+from vlm_rl.tracking.episodes import step_file
+
+MARKUP = '</script><!--<script><img src=x onerror="alert(1)"><b>bold</b> &amp; {{ 7 * 7 }} %{y}'
+
+
+def drawn(page, selector):
+    """Each trace's name and y, once the plot has been scrolled to."""
+    plot = page.locator(f"{selector} .plot")
+    plot.scroll_into_view_if_needed()
+    plot.locator(".trace").first.wait_for(state="attached")
+    return dict(plot.evaluate("node => node.data.filter(one => one.visible).map(one => [one.legendgroup, one.y])"))
+
+
+def chart(title):
+    return f'figure:has(figcaption:text-is("{title}"))'
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """Three steps of two groups. A reply names its step, row and reward."""
+    metrics = [
+        {"reward/mean": step / 10, "policy/entropy": 1.0, "curriculum/stage": step // 3, "episodes/count": 6}
+        for step in (1, 2, 3)
+    ]
+    model = {
+        "reward": 0.75,
+        "episodes": 2,
+        "intervals": {"reward": [0.5, 0.9]},
+        "shuffled_images": {"reward": 0.125},
+        "constant_answer": {"reward": 0.375, "reply": "yes"},
+        "verdict": [{"level": "good", "text": "It looks."}],
+    }
+    stages = {"curriculum": {"stages": [{"name": "easy"}, {"name": "hard"}]}}
+    folder = write_run(tmp_path_factory.mktemp("page") / "run", metrics, stages, baseline={"reward": 0.25}, model=model)
+    for step in (1, 2, 3):
+        episodes = [
+            episode(row, f"{step} {row} {reward}", reward, category=category, advantage=reward and reward - 0.5)
+            for row, category in enumerate(["count", "colour"])
+            for reward in (None, 0.25, 1.0)
+        ]
+        write_episodes(step_file(folder / "episodes", step), episodes)
+    zoomed = {
+        "turn_observations": ["", "<image>Closer."],
+        "turn_image_digests": [[], ["crop"]],
+        "turn_replies": ["zoom", "coat"],
+        "turn_rewards": [0.0, 1.0],
+    }
+    evaluations = folder / "evaluations"
+    write_episodes(step_file(evaluations, 0, "baseline"), [episode(1, "hat", 0.5), episode(0, "dog", 0.0)])
+    write_episodes(step_file(evaluations, 3, "model"), [episode(0, **zoomed), episode(1, "cap", 0.5)])
+    write_episodes(step_file(evaluations, 3, "model_shuffled_images"), [episode(0, "cap", image_digests=["picture1"])])
+    write_pictures(folder, ["picture0", "picture1", "crop"])
+    return refresh(folder)
+
+
+def test_the_verdict_comes_first_and_curves_mark_the_stages(visit, report):
+    page = visit(report)
+    assert page.locator("section").first.get_attribute("id") == "verdict"
+    assert texts(page, "#verdict .sentences li") == ["It looks."]
+    figures = [" ".join(text.split()) for text in texts(page, ".tile strong")]
+    assert figures == ["0.250", "0.750 0.500 to 0.900", "0.125", "0.375"]
+
+    assert drawn(page, chart("Reward")) == {"training": [0.1, 0.2, 0.3], "held out": [0.25, 0.75]}
+    assert page.locator(f"{chart('Reward')} .plot").evaluate("node => node.layout.shapes.map(one => one.x0)") == [1, 3]
+    assert "hard from step 3" in page.text_content(".stages")
+    page.get_by_role("button", name="training").click()
+    assert list(drawn(page, chart("Reward"))) == ["held out"]
+
+
+def test_episodes_are_paired_and_filtered_on_a_phone(visit, report):
+    page = visit(report, width=360)
+    card = page.locator(".card").first
+    assert [texts(column, ".text.reply, .text.shown") for column in card.locator(".column").all()] == [
+        ["dog"],
+        ["zoom", "<image>Closer.", "coat"],
+        ["cap"],
+    ]
+    assert card.locator("img").evaluate_all("all => Promise.all(all.map(one => one.decode()))") == [None] * 3
+    drawn(page, chart("Reward"))
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    page.select_option("[name=step]", "2")
+    assert [text[0] for text in texts(page, ".reply")] == ["2"] * 6
+    page.select_option("[name=category]", "colour")
+    assert texts(page, ".reply") == ["2 1 None", "2 1 0.25", "2 1 1.0"]
+    assert texts(page, ".reward") == ["failed", "reward 0.250", "reward 1.000"]
+    assert texts(page, ".advantage") == ["advantage -0.250", "advantage +0.500"]
+    page.fill("[name=highest]", "0.25")
+    assert texts(page, ".reply") == ["2 1 0.25"]
+    page.fill("[name=lowest]", "0.3")
+    assert texts(page, ".reply") == []
+    page.fill("[name=highest]", "")
+    page.select_option("[name=step]", "training")
+    assert texts(page, ".reply") == ["1 1 1.0", "2 1 1.0", "3 1 1.0"]
+    page.select_option("[name=category]", "")
+    page.select_option("[name=step]", "")
+    page.fill("[name=text]", "HAT")
+    assert texts(page, ".reply") == ["hat", "cap"]
+
+
+def test_whatever_a_run_holds_stays_text(visit, tmp_path):
+    results = {
+        "reward": 0.5,
+        "by_category": {MARKUP: {"reward": 0.5, "episodes": 1}},
+        "constant_answer": {"reward": 0.1, "reply": "<b>\ud83d</b>"},
+        "verdict": [{"level": '"><b>', "text": MARKUP}],
+    }
+    metrics = [{"reward/format": 0.5, f"reward/{MARKUP}": 0.5, "curriculum/stage": stage} for stage in (0, 1)]
+    settings = {"curriculum": {"stages": [{"name": MARKUP}] * 2}, "env": {MARKUP: MARKUP, "api_key": "sk-private"}}
+    folder = write_run(tmp_path / "<b>run", metrics, settings, model=results)
+    write_lines(folder / "events.jsonl", [{"step": 1, "kind": "collapse", "text": MARKUP}])
+    replies = [MARKUP, "", "\u202eשלום עולם\u2028\x00", "x" * 1_000_000 + "the answer"]
+    labels = {"category": MARKUP, "prompt": MARKUP, "ground_truth": json.dumps(MARKUP), "image_digests": ["toString"]}
+    episodes = [episode(row, reply, **labels) for row, reply in enumerate(replies + ["more"] * 8)]
+    write_episodes(step_file(folder / "evaluations", 2, "model"), episodes)
+
+    page = visit(refresh(folder), width=360)
+    page.select_option("[name=category]", MARKUP)
+    shown = texts(page, ".reply")
+    assert shown[:3] == replies[:3]
+    assert "characters left out" in shown[3] and shown[3].endswith("the answer")
+    page.click("#show-more")
+    assert (len(shown), page.locator(".card").count()) == (10, 12)
+    assert texts(page, ".card:first-child .labelled .text") == [MARKUP, MARKUP]
+    assert texts(page, "#verdict > .sentences li") == [MARKUP]
+    assert MARKUP in page.text_content("#warnings") and MARKUP in texts(page, ".results th")
+    assert page.text_content("h1") == "<b>run"
+    assert page.locator("img, b:not(.stages b)").count() == 0
+    assert "sk-private" not in page.content()
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    parts = chart("Reward's parts")
+    assert list(drawn(page, parts)) == [MARKUP, "format"]
+    page.locator(f"{parts} .plot").evaluate("node => Plotly.Fx.hover(node, {xval: 1})")
+    assert "<b>bold</b>" in page.text_content(f"{parts} .hoverlayer .legendtext")
+
+
+def test_geospot_guesses_are_joined_to_the_truth_on_a_map(visit, tmp_path):
+    replies = [{"index": 0, "reply": "Coordinates: 48.85, 2.35"}, {"index": 1, "reply": "<b>?</b>"}]
+    write_lines(tmp_path / "replies.jsonl", replies)
+    overrides = ["+recipe=geospot_ppo", f"eval.replies={tmp_path}/replies.jsonl", f"output_dir={tmp_path}/graded"]
+    evaluate(config.compose(overrides))
+    results = json.loads((tmp_path / "graded/eval.json").read_text())["model"]
+
+    page = visit(refresh(tmp_path / "graded"))
+    assert drawn(page, "#within")["Model"] == [results[f"within_{km}km"] for km in (1, 25, 200, 750, 2500)]
+    drawn(page, "#map")
+    land, lines, _, truths = page.locator("#map .plot").evaluate("node => node.data.map(one => one.lat)")
+    assert len(land) > 5000 and len(truths) == 2
+    assert lines == [48.85, truths[0], None]
+    assert page.locator("#map .point").count() == 3
+    assert "1 naming no place" in page.text_content("#map")
+
+
+def test_a_sweep_over_algorithm_and_learning_rate_becomes_one_page(visit, tiny, tmp_path, monkeypatch):
+    folder, grid = tmp_path / "sweep", ["algorithm=ppo,grpo", "optim.lr=0.01,0.001", "eval.num_episodes=2"]
+    fixed = colour_overrides(tiny("smolvlm"), folder)
+    fixed = [item for item in fixed if not item.startswith(("optim.lr", "eval.num_episodes"))]
+    monkeypatch.setattr(sys, "argv", ["main", "--multirun", *fixed, *grid])
+    monkeypatch.setattr(config, "_log_to_console", lambda: None)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    config.run_command(train, "")
+
+    page = visit(refresh(folder))
+    heading, *rows = (texts(row, "th, td") for row in page.locator("#runs tr").all())
+    assert heading[1:4] == ["algorithm.name", "optim.lr", "Held-out reward"]
+    assert [row[1:3] for row in rows] == [["ppo", "0.01"], ["ppo", "0.001"], ["grpo", "0.01"], ["grpo", "0.001"]]
+    rewards = [json.loads((folder / f"{job}/eval.json").read_text())["model"]["reward"] for job in range(4)]
+    assert [float(row[3].split()[0]) for row in rows] == pytest.approx(rewards, abs=1e-3)
+    curves = drawn(page, chart("Training reward"))
+    assert [len(curve) for curve in curves.values()] == [2] * 4
+    assert "3 (algorithm=grpo, optim.lr=0.001)" in curves
