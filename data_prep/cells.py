@@ -21,6 +21,7 @@ _DEGREES = re.compile(
     (?:(?:\s*'\s*|[\s:]+)(?:(?P<seconds>{_NUMBER})\s*(?:"|'')?)?)?)?)?\s*(?P<after>[A-Z]?)""",
     re.VERBOSE,
 )
+_LONGEST_DEGREES = 100  # characters; matching takes time with their square
 _MARKS = str.maketrans({",": ".", "−": "-", "–": "-", "º": "°", "˚": "°", "′": "'", "’": "'", "″": '"', "”": '"'})
 
 
@@ -106,7 +107,7 @@ def _degrees(cell: Any, field: str, hemispheres: str) -> float | None:
     # No coordinate reaches 1,000, so a comma is always the decimal mark.
     plain = normalize("NFKC", written.translate(_MARKS)).upper()
     plain = re.sub(r"^\(([\d.]+)\)$|^([\d.]+)-$", r"-\1\2", plain)  # a spreadsheet's accounting formats
-    if match := _DEGREES.fullmatch(plain):
+    if len(plain) <= _LONGEST_DEGREES and (match := _DEGREES.fullmatch(plain)):
         letter, minutes, seconds = match["before"] + match["after"], match["minutes"], match["seconds"]
         side_is_clear = not letter or (letter in tuple(hemispheres) and match["sign"] != "-")
         parts_fit = not minutes or (match["degrees"].isdigit() and max(float(minutes), float(seconds or 0)) < 60)

@@ -77,7 +77,7 @@ def test_a_reply_is_never_run(env, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@settings(deadline=None, database=None, max_examples=100)
+@settings(derandomize=True, deadline=None, database=None, max_examples=100)
 @given(st.lists(st.sampled_from([*"0129.,+-*/^(){}[]= x", r"\frac", r"\sqrt", r"\pi"]), max_size=20).map("".join))
 def test_no_answer_makes_the_grader_fail(answer):
     assert not equivalent(answer, "0.7654321 z")

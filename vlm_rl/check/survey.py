@@ -69,7 +69,7 @@ class Survey:
         if lengths := [length for answers in self._answers.values() for length in answers.lengths]:
             lines.append(f"  true answer tokens: {_spread(lengths)}; limit {sampling.max_new_tokens:,}")
             if too_long := sum(length > sampling.max_new_tokens for length in lengths):
-                lines.append(f"  Warning: {too_long:,} true answers are too long to say: raise sampling.max_new_tokens")
+                lines.append(f"  Warning: {too_long:,} true answers exceed sampling.max_new_tokens and cannot be said")
         lines += [f"  true answers in {env}: {answers.describe()}" for env, answers in self._answers.items()]
         if self._rejected:
             lines.append(f"  Warning: the reward rejects these rows' own labels:\n{_listing(self._rejected)}")

@@ -175,7 +175,7 @@ def _mapping(record: dict[str, Any], column: str) -> dict[str, Any]:
     value = record.get(column) or {}
     try:
         value = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
+    except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
         raise BadRow(f"{column} is {record[column]!r:.60}: make it a struct or a JSON object")

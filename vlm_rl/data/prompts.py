@@ -1,5 +1,6 @@
 """A row's prompt and images, put together as messages."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from vlm_rl.types import Message, Observation
 
 MARKER = "<image>"
 
+_STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:.*\]\s*""", re.DOTALL)
 _Part = str | dict[str, Any] | None  # text, an image that the prompt itself holds, or a marker
 
 
@@ -48,11 +50,18 @@ def build_messages(prompt: Any, images: Any, load: Callable[[Any], Image]) -> Ob
 
 
 def _parse(prompt: Any) -> list[tuple[str, list[_Part]]]:
+    if isinstance(prompt, str) and _STORED_MESSAGES.fullmatch(prompt):
+        try:
+            prompt = json.loads(prompt)
+        except (ValueError, RecursionError):
+            raise BadRow(
+                f"the prompt {prompt!r:.60} is messages as text, but not JSON: store the list itself"
+            ) from None
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list) or not all(isinstance(turn, Mapping) and turn.get("role") for turn in prompt):
         raise BadRow(f"the prompt is {prompt!r:.60}: make it text, or a list of messages with a role and content")
-    return [(turn["role"], _parts(turn.get("content"))) for turn in prompt]
+    return [(str(turn["role"]).lower(), _parts(turn.get("content"))) for turn in prompt]
 
 
 def _parts(content: Any) -> list[_Part]:

@@ -38,7 +38,7 @@ def final_answer(text: str) -> str:
 def reference_texts(ground_truth: Any) -> list[str]:
     """The texts in a label: one text or number, a list of them, or such a list as JSON."""
     if isinstance(ground_truth, str) and ground_truth.lstrip().startswith("["):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             ground_truth = json.loads(ground_truth)
     values = ground_truth if isinstance(ground_truth, list | tuple) else [ground_truth]
     texts = [text for value in values if (text := _as_text(value))]

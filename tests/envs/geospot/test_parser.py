@@ -279,7 +279,7 @@ def test_long_repetitive_replies_are_read(piece):
 PIECES = ["Country:", "City:", "Answer:", "Georgia", "Paris", "CA", "or", "not", "45.1", "°", "N", ",", "\n", "İ", "ſ"]
 
 
-@settings(deadline=None, max_examples=200, database=None)
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=6)).map(" ".join))
 def test_any_text_gives_a_well_formed_guess(reply):
     guess = parse_reply(reply)

@@ -37,7 +37,7 @@ def read_labels(ground_truth: Any) -> Labels:
     if isinstance(ground_truth, str):
         try:
             ground_truth = json.loads(ground_truth)
-        except ValueError:
+        except (ValueError, RecursionError):
             raise BadRow(f"the ground truth {ground_truth!r:.80} is not JSON: {_SHAPE}") from None
     if not isinstance(ground_truth, Mapping):
         raise BadRow(f"the ground truth is {ground_truth!r:.80}: {_SHAPE}")
@@ -104,7 +104,7 @@ def _degrees(ground_truth: Mapping[str, Any], key: str, limit: int) -> float | N
         return None
     try:
         degrees = float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise BadRow(f"{key} is {value!r:.40}: give it in decimal degrees") from None
     if abs(degrees) > limit:
         raise BadRow(f"{key} is {value}, outside -{limit} to {limit}: are lat and lon swapped, or not in degrees?")
