@@ -121,10 +121,8 @@ def checked_sampler(settings: Settings, tasks: Tasks, dataset: Dataset, loader: 
     sampler = TaskSampler(dataset, routes, data, settings.seed, task_check(tasks, loader, supervised))
     sampler.check_sample()
     if training:  # a mistake in a late stage's parameters must not wait for that stage
-        start = sampler.state_dict()
         for index, stage in enumerate(settings.curriculum.stages):
-            sampler.draw(1, Stage(index, stage.name, stage.params))
-            sampler.load_state_dict(start)
+            sampler.check_stage(Stage(index, stage.name, stage.params))
     return sampler
 
 

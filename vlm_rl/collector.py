@@ -7,6 +7,7 @@ from typing import Any
 from vlm_rl.algorithms.algorithm import Algorithm
 from vlm_rl.curriculum import Curriculum
 from vlm_rl.data.sampler import TaskSampler
+from vlm_rl.distributed import gather, rank, together
 from vlm_rl.errors import BadRow
 from vlm_rl.rollout.episodes import Rollout
 from vlm_rl.types import Group, Task
@@ -66,4 +67,10 @@ class Collector:
         self._untrained = self._collected = self.sampler.state_dict()
 
     def _draw(self, step: int) -> list[Task]:
-        return self.sampler.draw(self.size, self.curriculum.stage(step), self.curriculum.priority)
+        """Every rank draws the same, unless a download fails on one alone. Then the first rank's draw holds."""
+        with together():
+            tasks = self.sampler.draw(self.size, self.curriculum.stage(step), self.curriculum.priority)
+        if len(set(gather(tuple(task.row.index for task in tasks)))) > 1:
+            tasks, state = gather((tasks if rank() == 0 else [], self.sampler.state_dict()))[0]
+            self.sampler.load_state_dict(state)
+        return tasks

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, redirect_stderr
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -89,7 +90,8 @@ def _pass_on(processes: Iterable[Any]) -> None:
 
 def _first_result(ranks: dict[Connection, Any], stop: StopRequest) -> Any:
     """Rank 0's result once all have ended, or the first failure. A rank that fails waits, so no peer fails after it."""
-    results, order = {}, list(ranks)
+    results: dict[Connection, Any] = {}
+    order = list(ranks)
     while len(results) < len(ranks):
         ready: list[Any] = wait([receiver for receiver in order if receiver not in results])
         for receiver in ready:
@@ -123,9 +125,7 @@ def _started_rank(
 ) -> None:
     import torch
 
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    orphaned = in_background(lambda: (parent.join(), os._exit(1)))
+    orphaned = in_background(partial(_end_with, multiprocessing.parent_process()))
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on as SIGTERM
     os.environ.clear()  # a fork server's is that of the first job
     os.environ.update(environment)
@@ -142,6 +142,11 @@ def _started_rank(
     except Exception:
         out.send(RankFailed(f"in rank {rank}:\n{traceback.format_exc()}"))
         orphaned.result()
+
+
+def _end_with(parent: Any) -> None:
+    parent.join()
+    os._exit(1)
 
 
 def _as_rank(job: Job, settings: Settings, local_rank: int, rendezvous: str | None = None) -> Any:

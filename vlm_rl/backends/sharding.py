@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -81,7 +82,8 @@ def whole(tensor: Tensor) -> Tensor:
     """Every rank must call it, if the tensor is sharded."""
     if not isinstance(tensor, DTensor):
         return tensor
-    return tensor.to(tensor.device_mesh.device_type).full_tensor()  # an offloaded shard travels by the device
+    on_device = cast(DTensor, tensor.to(tensor.device_mesh.device_type))  # it may be offloaded
+    return on_device.full_tensor()
 
 
 def placed_like(tensor: Tensor, model: Tensor) -> Tensor:
