@@ -28,7 +28,7 @@ def test_the_p_value_is_scipys_permutation_test_and_on_right_or_wrong_mcnemars()
     exact = stats.permutation_test((gaps,), np.mean, permutation_type="samples").pvalue
     assert paired(gaps)["p_value"] == pytest.approx(exact, abs=0.02)
     assert paired([1] * 12 + [-1] * 4 + [0] * 50)["p_value"] == pytest.approx(stats.binomtest(12, 16).pvalue, abs=0.015)
-    assert paired([0, 0])["p_value"] == 1 and paired([1])["interval"] is None
+    assert paired([1e-30] * 50)["p_value"] == 1 and paired([1])["interval"] is None
 
 
 @pytest.mark.parametrize("rows", [4, 24, 150])

@@ -55,6 +55,8 @@ class ConstantAnswers:
             played = played | self._play(env, [reply for reply in said if reply not in played], rows)
             if ranked := _ranked(played):
                 found[env] = Constant(plain(ranked[0]), played[ranked[0]], len({*tried, *said}))
+            elif tried:
+                notify(f"no constant-answer control for {env}: its reward fails on replies given as text alone")
         if len(found) <= 1:
             return next(iter(found.values()), None)
         return Constant(

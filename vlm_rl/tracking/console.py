@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 SECONDS_BETWEEN_LINES = 10
 CATEGORIES_SHOWN = 12
+_INTERVAL = "  95% interval"
 
 # Control characters other than tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -75,7 +76,8 @@ def results_table(results: Mapping[str, Mapping[str, Any]], headings: Mapping[st
     model = results.get("model", {})
     if "constant_answer" in model:
         columns["constant answer"] = _cells(model["constant_answer"])
-    keys = dict.fromkeys(key for column in columns.values() for key in column)
+    found = dict.fromkeys(key for column in columns.values() for key in column)
+    keys = sorted(found, key=lambda key: key not in ("reward", _INTERVAL))
     rows = [["", *columns]] + [[printable(key), *(own.get(key, "-") for own in columns.values())] for key in keys]
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     lines = ["   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
@@ -91,7 +93,7 @@ def _cells(results: Mapping[str, Any]) -> dict[str, str]:
         if isinstance(value, int | float | None) and not key.startswith("reward/") and key != "tried":
             cells[key] = _figure(value)
         if key == "reward" and (interval := results.get("intervals", {}).get(key)):
-            cells["  95% interval"] = " to ".join(map(_figure, interval))
+            cells[_INTERVAL] = " to ".join(map(_figure, interval))
     for parts in (results.get("by_env", {}), results.get("by_category", {})):
         if 1 < len(parts) <= CATEGORIES_SHOWN:
             cells |= {f"reward in {name!s:.30}": _figure(own["reward"]) for name, own in parts.items()}

@@ -27,7 +27,7 @@ def paired(differences: Sequence[float]) -> Record:
 
     The bootstrap is too sure of itself on a few rows and the sign-flip test is not, so verdicts follow the p-value.
     """
-    column = np.array(differences, dtype=float)[:, None]
+    column = np.array(differences, dtype=float).round(9)[:, None]  # a gain of 1e-30 on every row is no gain
     sizes, times = np.unique(np.abs(column), return_counts=True)
     random = np.random.default_rng(0)
     flipped = _in_blocks(lambda size: (2 * random.binomial(times, 0.5, (size, len(times))) - times) @ sizes, len(sizes))
