@@ -29,6 +29,7 @@ from omegaconf.errors import OmegaConfBaseException
 from vlm_rl.errors import UserError, exit_on_user_error
 from vlm_rl.launch import under_torchrun
 from vlm_rl.paths import shipped_folder
+from vlm_rl.report import refresh
 from vlm_rl.settings import Settings
 from vlm_rl.validation import validate
 
@@ -41,6 +42,7 @@ def run_command(command: Callable[[Settings], Any], about: str, writes_folder: b
     """Run `command` once, or once for each job of a sweep. What it returns is the job's objective."""
 
     def job(config: DictConfig) -> Any:
+        _log_to_console()  # a launcher may run the job in a fresh process
         settings = to_settings(config)
         sweeping = HydraConfig.get().mode == RunMode.MULTIRUN
         if under_torchrun() and (sweeping or not settings.output_dir):
@@ -50,7 +52,11 @@ def run_command(command: Callable[[Settings], Any], about: str, writes_folder: b
         if sweeping or not settings.output_dir:  # a sweep's output_dir holds a folder for each job
             settings.output_dir = HydraConfig.get().runtime.output_dir
         settings.output_dir = str(Path(settings.output_dir).expanduser().absolute())
-        return command(settings)
+        try:
+            return command(settings)
+        finally:
+            if sweeping and Path(settings.output_dir, "config.yaml").exists():
+                refresh(HydraConfig.get().sweep.dir)
 
     _log_to_console()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and they are explained here
@@ -109,7 +115,8 @@ def resume_command(folder: Path) -> str | None:
     overrides = [
         item for item in HydraConfig.get().overrides.task if not item.startswith(("output_dir=", "resume=never"))
     ]
-    config_dir = ["--config-dir", chosen] if (chosen := _config_dir()) else []
+    sources = HydraConfig.get().runtime.config_sources  # not sys.argv, which is the launcher's in its jobs
+    config_dir = [word for one in sources if one.provider == "command-line" for word in ("--config-dir", one.path)]
     place = str(folder) if re.fullmatch(r"[\w/.-]+", str(folder), re.ASCII) else f'"{folder}"'
     return shlex.join(["python", "-m", "vlm_rl.main", *config_dir, *overrides, f"output_dir={place}"])
 
@@ -223,7 +230,7 @@ def _explained_errors() -> Iterator[None]:
 
 def _log_to_console() -> None:
     """Our messages and Hydra's, but not every library's."""
-    for logger in map(logging.getLogger, ("vlm_rl", "hydra")):
-        logger.addHandler(logging.StreamHandler(sys.stderr))
+    for logger in map(logging.getLogger, ("vlm_rl", "hydra", "hydra_plugins")):
+        logger.handlers = [logging.StreamHandler(sys.stderr)]
         logger.setLevel(logging.INFO)
         logger.propagate = False

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from vlm_rl.config import note_changed_settings, resume_command, run_command, write_settings
 from vlm_rl.errors import UserError
 from vlm_rl.launch import count_ranks, launch, under_torchrun
+from vlm_rl.report import refresh
 from vlm_rl.settings import Settings
 from vlm_rl.validation import validate_training
 
@@ -37,7 +38,7 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     from vlm_rl.tasks import Tasks, provenance_of
     from vlm_rl.tracking import Log, RunLog, check_run_format, write_provenance
 
-    folder = Path(str(settings.output_dir))
+    folder, total_steps = Path(str(settings.output_dir)), settings.trainer.total_steps
     check_run_format(folder)
     tasks = Tasks(settings)
     train_set = tasks.open("train")
@@ -48,28 +49,25 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
 
     loader = open_model(settings.model)
     trainer = build_trainer(settings, tasks, train_set, val_set, loader)
-    with closing(trainer.collector.rollout.engine):
-        finished = trainer.step == settings.trainer.total_steps and (folder / "summary.json").exists()
-        distributed.barrier()  # every rank has seen the folder as it was
-        if finished:
-            log.warning(
-                f"{folder} has finished its {trainer.step} steps: raise trainer.total_steps, or name another output_dir"
-            )
-            return json.loads((folder / "summary.json").read_bytes())["final_reward"]
-        if distributed.rank():
-            trainer.run(Log())
-            return None
-        if trainer.resumed:
-            note_changed_settings(settings, folder, trainer.step)
-        write_settings(settings, folder)
-        data = {dataset.key: provenance_of(dataset) for dataset in (train_set, val_set) if dataset is not None}
-        write_provenance(folder, {"path": settings.model.path, **asdict(loader.source)}, data)
-        if go_on:
-            log.info(f"To go on after an interruption: {go_on}")
-        with RunLog(folder, settings.trainer.total_steps, trainer.step, mixed_envs=len(tasks.envs) > 1) as run_log:
-            trainer.run(run_log)
-            return run_log.finish()["final_reward"]
+    if distributed.gather(trainer.step == total_steps and (folder / "summary.json").exists())[0]:
+        log.warning(f"{folder} has finished its {total_steps} steps: raise trainer.total_steps, or change output_dir")
+        return json.loads((folder / "summary.json").read_bytes())["final_reward"]
+    if distributed.rank():
+        trainer.run(Log())
+        return None
+    if trainer.resumed:
+        note_changed_settings(settings, folder, trainer.step)
+    write_settings(settings, folder)
+    data = {dataset.key: provenance_of(dataset) for dataset in (train_set, val_set) if dataset is not None}
+    write_provenance(folder, {"path": settings.model.path, **asdict(loader.source)}, data)
+    if go_on:
+        log.info(f"To go on after an interruption: {go_on}")
+    with RunLog(folder, total_steps, trainer.step, len(tasks.envs) > 1, settings, partial(refresh, folder)) as run_log:
+        trainer.run(run_log)
+        return run_log.finish()["final_reward"]
 
 
 if __name__ == "__main__":
-    run_command(train, __doc__)
+    from vlm_rl import main  # by its real name, so that a launcher's job can pass it on to its ranks
+
+    run_command(main.train, __doc__)

@@ -1,6 +1,7 @@
 """The loop."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -38,12 +39,19 @@ class Trainer:
     resumed: Path | None = None
 
     def run(self, log: Log) -> None:
-        if self.evaluate and not gather(log.has_baseline)[0]:
-            self.collector.rollout.sync_weights(0, self.backend)
-            log.log_eval(0, "baseline", self.evaluate(False))
-        if self.resumed:
-            self.backend.load(self.resumed)
-        self.collector.rollout.sync_weights(self.step, self.backend)
+        rollout = self.collector.rollout
+        with closing(rollout.engine):
+            if self.evaluate and not gather(log.has_baseline)[0]:
+                rollout.sync_weights(0, self.backend)
+                log.log_eval(0, "baseline", self.evaluate(False))
+            if self.resumed:
+                self.backend.load(self.resumed)
+            rollout.sync_weights(self.step, self.backend)
+            self.take_steps(log)
+            if self.evaluate:
+                log.log_eval(self.step, "model", self.evaluate(True))
+
+    def take_steps(self, log: Log) -> None:
         clock = Stopwatch()
         with StopRequest() as stop:
             try:
@@ -57,8 +65,6 @@ class Trainer:
             except (BadRow, LastingFault, Interrupted):  # every rank meets these at the same point
                 self.save(log)
                 raise
-        if self.evaluate:
-            log.log_eval(self.step, "model", self.evaluate(True))
 
     def take_step(self, log: Log, clock: Stopwatch, stop: StopRequest) -> None:
         collector, step = self.collector, self.step + 1

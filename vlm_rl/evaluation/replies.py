@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from vlm_rl.envs.base import BaseEnv, as_observation
-from vlm_rl.envs.stepping import step_env
+from vlm_rl.envs.base import BaseEnv
+from vlm_rl.envs.stepping import reset_env, step_env
 from vlm_rl.errors import UserError
 from vlm_rl.types import Episode, Group, Prompt, Reply, Task, Turn, text_of
 
@@ -21,8 +21,8 @@ class Line(NamedTuple):
 
 def replay(env: BaseEnv, task: Task, replies: Sequence[str]) -> Group:
     episode = Episode(stop_reason="turns")
-    state, observation = env.reset(task)
-    prompt_text, observed = text_of(as_observation(observation)), ""
+    state, observation = reset_env(env, task)
+    prompt_text, observed = text_of(observation), ""
     for text in replies:
         state, observation, reward, done, info = step_env(env, state, Reply(text))
         episode.turns.append(Turn(Prompt(), Reply(text), (), reward, info, observed))
