@@ -48,10 +48,9 @@ class MegatronBackend(Backend):
             self._read(start)
             self._model = data_parallel(self._stage)
             self._optimizer = ShardedAdamW(self._model, settings.optim)
-        log.info(
-            f"megatron: tensor {layout.tensor_parallel} x pipeline {layout.pipeline_parallel} "
-            f"x data {replicas.size()}, {'with' if uses_transformer_engine(policy.device) else 'without'} TransformerEngine"
-        )
+        ranks = f"tensor {layout.tensor_parallel} x pipeline {layout.pipeline_parallel} x data {replicas.size()}"
+        layers = "TransformerEngine's" if uses_transformer_engine(policy.device) else "its own"
+        log.info(f"megatron: {ranks}, with {layers} layers")
 
     def weights(self, names: Iterable[str]) -> NamedTensors:
         for name in names:

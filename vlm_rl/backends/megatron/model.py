@@ -12,6 +12,7 @@ from megatron.core.extensions.transformer_engine_spec_provider import TESpecProv
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_mlp_module_spec_for_backend
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ from vlm_rl.backends.megatron.layout import expert_ranks, layers_by_stage, split
 from vlm_rl.models.attention import Attend
 from vlm_rl.models.policy import Policy
 from vlm_rl.settings import BackendSettings
+
+vars(moe_utils).setdefault("te_general_gemm", None)  # without TransformerEngine, 0.16's router reads it undefined
 
 
 @dataclass(kw_only=True)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from datetime import timedelta
+from functools import lru_cache, partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.tensor_parallel import random
-from megatron.core.transformer.moe import moe_utils, token_dispatcher
+from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
 
 
@@ -36,6 +39,19 @@ def _on_host(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:
     return tensor.numpy() if as_numpy and isinstance(tensor, Tensor) else tensor
 
 
+@lru_cache(maxsize=1)
+def _groups_of(_world: object) -> dict[tuple[int, ...], Any]:
+    return {}
+
+
+def _shared_group(ranks: list[int], timeout: timedelta | None = None, **_: Any) -> Any:
+    """Megatron makes some twenty groups, most of the same ranks, and each of gloo's has a thread that polls."""
+    groups = _groups_of(dist.group.WORLD)
+    if tuple(ranks) not in groups:
+        groups[tuple(ranks)] = dist.new_group(ranks, timeout)
+    return groups[tuple(ranks)]
+
+
 _REDIRECTS: list[tuple[Any, str, Any]] = [
     *((torch, name, partial(_create, getattr(torch, name))) for name in ("zeros", "ones", "empty", "tensor")),
     (Tensor, "cuda", lambda tensor: tensor),
@@ -45,9 +61,9 @@ _REDIRECTS: list[tuple[Any, str, Any]] = [
     (torch.cuda, "is_current_stream_capturing", lambda: False),
     (torch.cuda, "current_stream", _Stream),
     (torch.cuda, "stream", nullcontext),
+    (parallel_state, "create_group", _shared_group),
     (random, "_get_cuda_rng_state", lambda **_: None),
     (random, "_set_cuda_rng_state", lambda *_, **__: None),
-    (moe_utils, "te_general_gemm", None),
     (token_dispatcher, "maybe_move_tensor_to_cpu", _on_host),
     (token_dispatcher.MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", _Stream()),
 ]
