@@ -19,7 +19,7 @@ def test_a_run_of_ten_thousand_steps_stays_small_and_says_what_it_left_out(tmp_p
     monkeypatch.setattr(pq, "ParquetFile", lambda path: opened.add(path) or parquet_file(path))
     page = refresh(folder)
 
-    assert 10_000_000 < page.stat().st_size < 15_000_000  # the budget is used, and holds
+    assert 8_000_000 < page.stat().st_size < 15_000_000  # the budget is used, and holds
     assert len(opened) < 50
     html, data = html_of(page), data_of(page)
     for note in ("mean of 25 steps", "of 1,280,000 training episodes", "50 largest of 1,000", "a sample of 300"):
@@ -64,7 +64,7 @@ def test_a_sweep_lists_unfinished_failed_and_damaged_jobs(tmp_path):
     html = html_of(refresh(tmp_path))
     statuses = ["upgrade vlm_rl", "unfinished, at step 3", "failed or starting", 'href="10/report.html"', "finished 3"]
     assert [html.index(status) for status in statuses] == sorted(map(html.index, statuses))
-    for sentence in ("is 0.600, in run 10 (", "overlaps that of 1", "differ in data.val", "for 2 of the 4 runs"):
+    for sentence in ("is 0.600, in run 10 (", "overlaps with 1 of", "differ in data.val", "for 2 of the 4 runs"):
         assert sentence in html
 
 

@@ -104,6 +104,10 @@ def _scores(run: Run) -> dict[str, Score]:
     }
 
 
+def _bounds(own: Score) -> list[float]:
+    return own.interval or [own.value or 0.0] * 2
+
+
 def _is_flag(sentence: Record) -> bool:
     return sentence["level"] in ("warning", "bad")
 
@@ -118,8 +122,8 @@ def _verdict(rows: Sequence[Record], differences: dict[str, dict[int, str]]) -> 
     best, winner = max(scored, key=lambda pair: pair[0].value or 0.0)
     sentences = [("info", f"The highest {key.lower()} is {best.value:.3f}, in run {winner['label']}.")]
     rivals = [own for own, row in scored if row is not winner]
-    if close := [own for own in rivals if own.interval and best.interval and own.interval[1] >= best.interval[0]]:
-        text = f"Its 95% interval overlaps that of {len(close)} of the other {len(rivals)}: the order may be noise."
+    if close := [own for own in rivals if _bounds(own)[1] >= _bounds(best)[0]]:
+        text = f"It ties or overlaps with {len(close)} of the other {len(rivals)}, so the order may be noise."
         sentences.append(("warning", text))
     sentences += [(flag["level"], f"In that run: {flag['text']}") for flag in winner["flags"]]
     if unlike := [key for key in differences if key.startswith(_SETS_THE_TASK)]:

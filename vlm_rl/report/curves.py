@@ -43,7 +43,9 @@ def run_curves(run: Run) -> Record:
         "Reward": {"training": "reward/mean"},
         "Reward's parts": {name: key for name, key in under("reward/").items() if key not in _NOT_PARTS},
         "Reward by env": by_env,
-        "Accuracy in training": {name: key for name, key in under("env/").items() if "accuracy" in name},
+        "Accuracy in training": {
+            name.removesuffix("_accuracy"): key for name, key in under("env/").items() if "accuracy" in name
+        },
         "KL": {"to the reference": "loss/kl", "in the reward": "advantage/kl", "within a step": "policy/approx_kl"},
         "Entropy (nats)": {"entropy": "policy/entropy"},
         "Reply length (tokens)": {"mean": "reply/tokens_mean", "longest": "reply/tokens_max"},

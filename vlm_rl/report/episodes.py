@@ -15,7 +15,7 @@ from vlm_rl.report.sizes import as_text, clip, script_json, spread
 from vlm_rl.tracking.episodes import step_file
 from vlm_rl.tracking.files import Record
 
-BUDGET_BYTES = 6_500_000  # of text and images together
+BUDGET_BYTES = 4_000_000  # of text and images together
 MOST_STEPS = 42
 MOST_GROUPS = 8  # a step
 MOST_ROWS = 200  # of the evaluation

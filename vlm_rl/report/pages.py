@@ -62,7 +62,8 @@ def _run_page(run: Run) -> str:
 def _render(template: str, data: Record, **values: Any) -> str:
     plotly = files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")
     own = [(_PAGE / name).read_text("utf-8") for name in ("charts.js", "episodes.js")]
-    scripts = [script.replace("</script", "<\\/script") for script in (plotly, *own)]
+    # Plotly is by far the slowest to start, so all but the plots works before it.
+    scripts = [script.replace("</script", "<\\/script") for script in (*own, plotly)]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )

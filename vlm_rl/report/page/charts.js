@@ -41,7 +41,7 @@ function plot(figure, traces, layout, legendPlace = figure) {
     observer.disconnect();
     setTimeout(draw); // a task each, so that the page answers between plots
   });
-  observer.observe(node);
+  addEventListener("load", () => observer.observe(node)); // Plotly is the page's last script
 }
 
 /** Buttons that hide and show the traces of a `legendgroup`. Unlike Plotly's own legend, they wrap on a phone. */
@@ -101,7 +101,7 @@ function drawMap({ layers, land }) {
   );
   const paths = (lines, more) => geo(lines.flatMap((line) => [...line, null]), { mode: "lines", hoverinfo: "skip", ...more });
   const describe = ({ row, reply, guess, km }) =>
-    `row ${row}: ${literal(reply)}` + (guess && km !== null ? `<br>${Math.round(km).toLocaleString("en")} km off` : "");
+    `row ${row}: ${literal(reply)}` + (guess && km !== null ? `<br>${Math.round(km)} km off` : "");
   const dots = (guesses, which, more) =>
     geo(guesses.map((one) => one[which]), { mode: "markers", text: guesses.map(describe), hoverinfo: "text", ...more });
 
@@ -128,7 +128,7 @@ function drawMap({ layers, land }) {
 function drawWithin(lines) {
   const figure = document.getElementById("within");
   const traces = lines.map(({ role, name, km, share }) => ({
-    type: "bar", x: km.map((one) => one.toLocaleString("en")), y: share,
+    type: "bar", x: km.map(String), y: share,
     name: literal(name), legendgroup: name, marker: { color: named(role) },
   }));
   const xaxis = axis({ type: "category", title: { text: "guesses within this many km" } });
