@@ -3,6 +3,7 @@ defaults:
   - override /model: qwen25vl_7b
   - override /env: geo3k
   - override /algorithm: grpo
+  - override /rollout: sglang
 
 about: Geometry3K with GRPO, Qwen2.5-VL-7B on 8 GPUs. Set data.train and data.val to the output of data_prep.geo3k.
 nproc: 8

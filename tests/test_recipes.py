@@ -12,21 +12,31 @@ from vlm_rl.main import train
 from vlm_rl.paths import shipped_folder
 
 RECIPES = recipes_in(shipped_folder("recipes"))
-STAND_INS = {"Qwen2-VL": "qwen2_vl", "Qwen2.5-VL": "qwen2_5_vl", "Qwen3-VL": "qwen3_vl", "SmolVLM": "idefics3"}
+STAND_INS = {
+    "A3B": "qwen3_vl_moe",
+    "Qwen2-VL": "qwen2_vl",
+    "Qwen2.5-VL": "qwen2_5_vl",
+    "Qwen3-VL": "qwen3_vl",
+    "SmolVLM": "idefics3",
+}
+# SGLang and Megatron's layouts have tests of their own.
+ONE_PROCESS = (
+    "nproc=1 rollout=embedded rollout.tensor_parallel=1 rollout.placement=auto "
+    "backend.tensor_parallel=1 backend.pipeline_parallel=1 backend.expert_parallel=1"
+)
 
 
 def run(model, folder, *overrides):
-    small = "trainer.total_steps=2 trainer.groups_per_batch=2 eval.num_episodes=2 sampling.max_new_tokens=4 nproc=1"
-    train(
-        compose([*small.split(), f"model.path={model}", "model.max_pixels=16384", f"output_dir={folder}", *overrides])
-    )
+    small = "trainer.total_steps=2 trainer.groups_per_batch=2 eval.num_episodes=2 sampling.max_new_tokens=4"
+    where = [f"model.path={model}", "model.max_pixels=16384", f"output_dir={folder}"]
+    train(compose([*small.split(), *ONE_PROCESS.split(), *where, *overrides]))
     return read_metrics(folder)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_trains_and_evaluates(tiny, tmp_path, recipe):
     settings, env = compose([f"+recipe={recipe}"]), recipe.partition("_")[0]
-    [family] = [family for name, family in STAND_INS.items() if name in settings.model.path]
+    family = next(family for name, family in STAND_INS.items() if name in settings.model.path)
     data = [f"data.{split}='drawn://{env}/{split}?rows=4'" for split in ("train", "val")]
     warm_start = f"trainer.sft_steps={min(settings.trainer.sft_steps, 1)}"
     last = run(tiny(family), tmp_path, f"+recipe={recipe}", warm_start, *data)[-1]
@@ -35,6 +45,12 @@ def test_a_recipe_trains_and_evaluates(tiny, tmp_path, recipe):
     assert json.loads((tmp_path / "eval.json").read_text())["model"]["episodes"] == 2
     if settings.data.train:
         assert re.search(r"sibling is (\w+)", settings.about)[1] in RECIPES
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_for_several_gpus_samples_with_sglang(recipe):
+    settings = compose([f"+recipe={recipe}"])
+    assert (settings.rollout.name == "sglang") == (settings.nproc > 1 or settings.backend.name == "megatron")
 
 
 def test_mixed_envs_are_drawn_by_weight_and_reported_apart(tiny, tmp_path):

@@ -97,7 +97,8 @@ class SglangEngine(Engine):
         for index, (number, gpu) in enumerate(zip(numbers, gpus, strict=True)):
             if neighbours[(gpu if on_gpu and rollout.shares_gpus else index) % len(neighbours)] == rank():
                 arguments = server_arguments(settings, model, family.text_config, gpu if on_gpu else None)
-                environment, log_file = server_environment(family, on_gpu), self._folder / f"server_{number}.log"
+                environment = server_environment(family, on_gpu, rollout.tensor_parallel)
+                log_file = self._folder / f"server_{number}.log"
                 process = ServerProcess(rollout.interpreter, arguments, environment, log_file)
                 client = Client("", secrets.token_hex(16), rollout.request_timeout)
                 self._own[number] = Server(client, process, rollout, self._policy.device, self._folder)

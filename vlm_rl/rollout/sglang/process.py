@@ -68,13 +68,17 @@ def server_arguments(settings: Settings, source: ModelSource, text_config: Any, 
     return arguments + rollout.server_args
 
 
-def server_environment(family: ModelFamily, on_gpu: bool) -> dict[str, str]:
+def server_environment(family: ModelFamily, on_gpu: bool, tensor_parallel: int = 1) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_TRAINER_ONLY)}
     environment.pop("PYTORCH_ALLOC_CONF", None)
     environment |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
     if not on_gpu:
         environment |= {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    if not on_gpu and tensor_parallel > 1:  # SGLang would want a NUMA node for each rank
+        cores = sorted(os.sched_getaffinity(0))
+        shares = (",".join(map(str, cores[rank::tensor_parallel] or cores)) for rank in range(tensor_parallel))
+        environment.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join(shares))
     if isinstance(family, SmolVLM):
         environment["SGLANG_EXTERNAL_MM_MODEL_ARCH"] = family.files.config.architectures[0]
         for kind in ("MODEL", "MM_PROCESSOR"):

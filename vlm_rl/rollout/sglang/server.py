@@ -71,6 +71,7 @@ class Server:
                 self.process.check_running()
             if time.monotonic() > deadline:
                 raise ServerError(f"it was not ready within rollout.start_timeout={self.settings.start_timeout:g} s")
+        self.client.call("freeze_gc", {})  # its warm-up would have; every flush collects garbage
         info = self.client.call("server_info")
         self._ranks, self._on_gpu = info["tp_size"], info["device"] == self.device.type == "cuda"
         if not self.process:  # whatever an interrupted run has left

@@ -6,11 +6,16 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
+
+import psutil
 
 
-def end_with(trainer: int) -> None:
-    while os.getppid() == trainer:
-        time.sleep(0.5)
+def end_with(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        trainer = psutil.Process(pid)
+        while trainer.is_running() and trainer.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
     os.killpg(0, signal.SIGKILL)
 
 

@@ -1,0 +1,103 @@
+"""What is decided, or refused, before any server runs."""
+
+import json
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from transformers import AutoConfig
+
+from tests.helpers import train_colours
+from vlm_rl.config import compose, recipes_in
+from vlm_rl.errors import UserError
+from vlm_rl.models.trained import ModelSource
+from vlm_rl.paths import shipped_folder
+from vlm_rl.rollout.sglang.client import Client, ServerError
+from vlm_rl.rollout.sglang.placement import first_gpus
+from vlm_rl.rollout.sglang.process import server_arguments
+from vlm_rl.settings import RolloutSettings
+
+PARSE = """
+import argparse, json, sys
+from sglang.srt.server_args import ServerArgs
+parser = argparse.ArgumentParser(allow_abbrev=False)
+ServerArgs.add_cli_args(parser)
+keys = ("tp_size", "base_gpu_id", "enable_memory_saver", "max_lora_rank")
+parsed = [vars(parser.parse_args(arguments)) for arguments in json.load(sys.stdin)]
+print(json.dumps([[flags[key] for key in keys] for flags in parsed]))
+"""
+
+
+def test_the_recipes_flags_pass_the_real_parser(sglang_python, tiny):
+    recipes = [compose([f"+recipe={recipe}"]) for recipe in recipes_in(shipped_folder("recipes"))]
+    cases = [settings for settings in recipes if settings.rollout.name == "sglang"]
+    assert len(cases) >= 3
+    rest = "placement=dedicated kv_cache_mb=100 cuda_graphs=false memory_fraction=0.7 tensor_parallel=2"
+    cases.append(compose(["rollout=sglang", "nproc=4", *(f"rollout.{option}" for option in rest.split())]))
+    text_config = AutoConfig.from_pretrained(tiny("qwen3_vl")).get_text_config()
+    commands, expected = [], []
+    for settings in cases:
+        rollout, lora = settings.rollout, settings.model.lora
+        last = first_gpus(rollout, settings.nproc if settings.nproc > 1 else 8, 8)[-1]
+        source = ModelSource(settings.model.path, "main", lora, "bfloat16")
+        commands.append(server_arguments(settings, source, text_config, last))
+        expected.append([rollout.tensor_parallel, last, rollout.shares_gpus, lora.rank or None])
+    parsed = subprocess.run([sglang_python, "-c", PARSE], input=json.dumps(commands), capture_output=True, text=True)
+    assert parsed.returncode == 0, parsed.stderr[-2000:]
+    assert json.loads(parsed.stdout.splitlines()[-1]) == expected
+
+
+def test_servers_share_the_trainers_gpus_or_take_the_rest():
+    pairs = RolloutSettings(name="sglang", tensor_parallel=2)
+    assert first_gpus(pairs, 4, 8) == [0, 2]
+    assert first_gpus(pairs, 1, 8) == [0]
+    assert first_gpus(replace(pairs, max_staleness=1), 3, 8) == [3, 5]
+    assert first_gpus(replace(pairs, placement="dedicated", replicas=1), 4, 8) == [4]
+    with pytest.raises(UserError, match="needs 2 GPUs beside the trainer's 8"):
+        first_gpus(replace(pairs, max_staleness=1), 8, 8)
+    with pytest.raises(UserError, match=r"rollout\.sync=tensors"):
+        first_gpus(replace(pairs, sync="broadcast"), 8, 8)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("rollout.tensor_parallel=2", "not an option of embedded"),
+        ("rollout=sglang rollout.url=http://127.0.0.1:1 rollout.replicas=2", "rollout.replicas is for servers that"),
+        ("rollout=sglang rollout.url=localhost", "not a server's address"),
+        ("rollout=sglang rollout.placement=shared rollout.max_staleness=1", "placement=dedicated"),
+        ("rollout=sglang rollout.sync=post", "choose one of auto, broadcast"),
+        ("rollout=sglang rollout.request_timeout=0", "above 0"),
+        ("rollout=sglang rollout.server_args=[--port,80]", "cannot hold --port"),
+        ("rollout=sglang rollout.python=/no/such/python", "is not a program"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused(overrides, message):
+    with pytest.raises(UserError, match=message):
+        compose(overrides.split())
+
+
+def test_an_environment_without_a_recent_sglang_is_refused(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
+    overrides = ["rollout=sglang", f"rollout.python={tmp_path}/bin/python"]
+    with pytest.raises(UserError, match="has no SGLang"):
+        compose(overrides)
+    installed = next(tmp_path.glob("lib/*/site-packages")) / "sglang-0.5.9.dist-info"
+    installed.mkdir()
+    (installed / "METADATA").write_text("Name: sglang\nVersion: 0.5.9\n")
+    with pytest.raises(UserError, match=r"upgrade it to 0\.5\.23"):
+        compose(overrides)
+
+
+def test_a_server_that_is_absent_or_silent_ends_the_wait(tiny, tmp_path):
+    with socket.socket() as own:
+        own.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{own.getsockname()[1]}"
+        for family, message in [("qwen3_vl", "no SGLang server answers"), ("llava", "serves Qwen-VL and SmolVLM")]:
+            with pytest.raises(UserError, match=message):
+                train_colours(tiny(family), tmp_path / family, "rollout=sglang", f"rollout.url={url}")
+        own.listen()
+        with pytest.raises(ServerError, match=r"rollout\.request_timeout"):
+            Client(url, "", 0.1).call("generate", {})

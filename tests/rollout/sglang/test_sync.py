@@ -1,0 +1,60 @@
+"""After every update the real server holds the trainer's policy."""
+
+import pytest
+
+from tests.rollout.sglang.servers import largest_gap, train_mixed
+from vlm_rl.rollout.sglang import SglangEngine, transports, weights
+from vlm_rl.rollout.sglang.client import Client
+
+FSDP = "nproc=2"
+MEGATRON = "nproc=2 backend=megatron backend.tensor_parallel=2"
+LORA = "model.lora.rank=4 optim.lr=1e-2"
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen2_5_vl", f"{FSDP} rollout.sync=broadcast algorithm=ppo"),
+        ("qwen2_5_vl", f"{MEGATRON} rollout.sync=disk"),
+        ("qwen2_5_vl", f"{LORA} rollout.sync=tensors model.lora.vision=true"),
+        ("qwen3_vl", f"{FSDP} rollout.sync=tensors"),
+        ("qwen3_vl", f"{MEGATRON} rollout.sync=broadcast"),
+        ("qwen3_vl", f"{LORA} rollout.sync=disk model.lora.target_modules=[v_proj,up_proj] model.lora.alpha=5"),
+    ],
+)
+def test_server_and_trainer_agree_over_several_updates(tiny, served, tmp_path, monkeypatch, family, overrides):
+    monkeypatch.setattr(weights, "_BUCKET_BYTES", 400_000)
+    assert largest_gap(train_mixed(tiny(family), tmp_path, *served(family), *overrides.split())) < 1e-3
+
+
+def test_they_disagree_when_the_sync_is_skipped(tiny, served, tmp_path, monkeypatch):
+    sync = SglangEngine.sync_weights
+    monkeypatch.setattr(SglangEngine, "sync_weights", lambda engine, source: engine._syncs or sync(engine, source))
+    first, second = train_mixed(tiny("qwen3_vl"), tmp_path, *served("qwen3_vl"), "trainer.total_steps=2")
+    assert largest_gap([first]) < 1e-3 and largest_gap([second]) > 0.05
+
+
+def test_frozen_weights_are_sent_once_and_in_buckets(tiny, served, tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "_BUCKET_BYTES", 400_000)
+    call, buckets = Client.call, []
+
+    def recording(client, path, body=None, **keywords):
+        buckets.extend([body["names"]] if path == "update_weights_from_distributed" else [])
+        return call(client, path, body, **keywords)
+
+    monkeypatch.setattr(Client, "call", recording)
+    frozen = ("model.freeze_vision=true", "trainer.total_steps=2")
+    assert largest_gap(train_mixed(tiny("qwen3_vl"), tmp_path, *served("qwen3_vl"), *frozen)) < 1e-3
+    sent = [name for bucket in buckets for name in bucket]
+    assert sent.count("visual.patch_embed.proj.weight") == 1 and sent.count("model.norm.weight") == 3
+    assert len(buckets) >= 6
+
+
+def test_disk_takes_over_when_broadcast_does_not_work(tiny, served, tmp_path, monkeypatch, caplog):
+    def no_route(*arguments):
+        raise RuntimeError("no route")
+
+    monkeypatch.setattr(transports.Broadcast, "__init__", no_route)
+    assert largest_gap(train_mixed(tiny("qwen3_vl"), tmp_path, *served("qwen3_vl"), "trainer.total_steps=2")) < 1e-3
+    assert "weights will go by disk" in caplog.text
+    assert not list(tmp_path.glob("sglang/.weights*"))
