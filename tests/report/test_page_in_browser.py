@@ -11,7 +11,7 @@ from vlm_rl.main import train
 from vlm_rl.report import refresh
 from vlm_rl.tracking.episodes import step_file
 
-MARKUP = '</script><!--<script><img src=x onerror="alert(1)"><b>bold</b> &amp; {{ 7 * 7 }} %{y}'
+MARKUP = '<b>bold</b></script><!--<script><img src=x onerror="alert(1)"> &amp; {{ 7 * 7 }} %{y}'
 
 
 def drawn(page, selector):
@@ -167,7 +167,7 @@ def test_geospot_guesses_are_joined_to_the_truth_on_a_map(visit, tmp_path):
     assert "1 naming no place" in page.text_content("#map")
 
 
-def test_a_sweep_over_algorithm_and_learning_rate_becomes_one_page(visit, tiny, tmp_path, monkeypatch):
+def test_a_sweep_over_algorithm_and_learning_rate_ends_in_one_page(visit, tiny, tmp_path, monkeypatch):
     folder, grid = tmp_path / "sweep", ["algorithm=ppo,grpo", "optim.lr=0.01,0.001", "eval.num_episodes=2"]
     fixed = colour_overrides(tiny("smolvlm"), folder)
     fixed = [item for item in fixed if not item.startswith(("optim.lr", "eval.num_episodes"))]
@@ -176,7 +176,7 @@ def test_a_sweep_over_algorithm_and_learning_rate_becomes_one_page(visit, tiny, 
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     config.run_command(train, "")
 
-    page = visit(refresh(folder))
+    page = visit(folder / "report.html")
     heading, *rows = (texts(row, "th, td") for row in page.locator("#runs tr").all())
     assert heading[1:4] == ["algorithm.name", "optim.lr", "Held-out reward"]
     assert [row[1:3] for row in rows] == [["ppo", "0.01"], ["ppo", "0.001"], ["grpo", "0.01"], ["grpo", "0.001"]]

@@ -25,7 +25,7 @@ def comparison_of(folders: Sequence[Path], out: Path) -> Record:
     differences = differing_settings(runs)
     chosen = chosen_keys(differences)
     leading = _that_fit(chosen, differences)
-    rows = []
+    rows: list[Record] = []
     for place, run in enumerate(runs):
         name, page = str(run.folder.relative_to(root)), run.folder / "report.html"
         settings = {key: clip(differences[key].get(place, "–")) for key in leading}
