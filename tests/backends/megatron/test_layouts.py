@@ -28,7 +28,7 @@ VISION, GRPO, RECOMPUTE = "model.freeze_vision=false", "algorithm=grpo", "backen
 UNEVEN = "trainer.groups_per_batch=3 backend.max_tokens_per_pack=60"
 # (family, changes to its decoder, overrides). Rows alternate between no image and images, so a replica has none.
 TRAININGS = {
-    # With two layers, the second DeepStack level belongs to the second stage. Its embeddings are tied.
+    # Dense Qwen models have tied embeddings.
     "ppo": ("qwen3_vl", {"num_hidden_layers": 2}, f"{VISION} algorithm.kl_coef=0.1 optim.weight_decay=0.1"),
     "ppo_warm_ups": (
         "qwen2_vl",
@@ -36,6 +36,7 @@ TRAININGS = {
         "trainer.sft_steps=1 algorithm.critic_warmup_steps=1 model.train_projector=true",
     ),
     "ppo_moe": ("qwen3_vl_moe", {"num_hidden_layers": 2}, f"{VISION} {RECOMPUTE} trainer.groups_per_batch=1"),
+    # On four stages, its second DeepStack level belongs to the second stage.
     "ppo_deep": ("qwen3_vl", {"num_hidden_layers": 5}, f"{VISION} {UNEVEN} {RECOMPUTE}"),
     "grpo_lora": ("qwen2_5_vl", {}, f"{GRPO} {UNEVEN} {RECOMPUTE} model.lora.rank=2 model.lora.vision=true {VISION}"),
     "grpo_some_adapters": (

@@ -1,10 +1,12 @@
 """Training with megatron-core: tensor, sequence, pipeline, data and expert parallel."""
 
+import logging
 import warnings
 
 from vlm_rl.errors import UserError
 
 # It warns of each optional kernel that it lacks, and calls torch by old names. The backend says which layers it uses.
+logging.getLogger("megatron").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module=r"megatron\.")
 warnings.filterwarnings("ignore", "`torch.distributed.(all_gather_into|reduce_scatter)_tensor`", FutureWarning)
 try:

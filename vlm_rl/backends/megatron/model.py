@@ -12,6 +12,7 @@ from megatron.core.extensions.transformer_engine_spec_provider import TESpecProv
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_mlp_module_spec_for_backend
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -84,6 +85,7 @@ def gpt_arguments(policy: Policy, layout: BackendSettings) -> dict[str, Any]:
     specs = [_layer_spec(config, provider, norm, hasattr(layer.mlp, "experts")) for layer in own_layers]
     return {
         "config": config,
+        "pg_collection": ProcessGroupCollection.use_mpu_process_groups(),
         "transformer_layer_spec": TransformerBlockSubmodules(specs, norm),
         "vocab_size": len(policy.bias) + -len(policy.bias) % layout.tensor_parallel,
         "max_sequence_length": policy.family.context_length,

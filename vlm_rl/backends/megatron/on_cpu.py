@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.distributed import param_and_grad_buffer as buffers
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
@@ -52,6 +53,11 @@ def _shared_group(ranks: list[int], timeout: timedelta | None = None, **_: Any) 
     return groups[tuple(ranks)]
 
 
+def _unless_alone(collective: Callable[..., Any], *tensors: Tensor, group: Any, **options: Any) -> Any:
+    """DDP's collectives are in place, and gloo would copy the whole model about even for one rank."""
+    return collective(*tensors, group=group, **options) if group.size() > 1 else None
+
+
 _REDIRECTS: list[tuple[Any, str, Any]] = [
     *((torch, name, partial(_create, getattr(torch, name))) for name in ("zeros", "ones", "empty", "tensor")),
     (Tensor, "cuda", lambda tensor: tensor),
@@ -62,6 +68,8 @@ _REDIRECTS: list[tuple[Any, str, Any]] = [
     (torch.cuda, "current_stream", _Stream),
     (torch.cuda, "stream", nullcontext),
     (parallel_state, "create_group", _shared_group),
+    (buffers, "dist_all_gather_func", partial(_unless_alone, buffers.dist_all_gather_func)),
+    (buffers, "dist_reduce_scatter_func", partial(_unless_alone, buffers.dist_reduce_scatter_func)),
     (random, "_get_cuda_rng_state", lambda **_: None),
     (random, "_set_cuda_rng_state", lambda *_, **__: None),
     (token_dispatcher, "maybe_move_tensor_to_cpu", _on_host),
