@@ -1,5 +1,6 @@
 """Train: python -m vlm_rl.main +recipe=NAME [overrides] [--multirun]"""
 
+import gc
 import json
 import logging
 import os
@@ -28,6 +29,7 @@ def train(settings: Settings) -> float | None:
     settings.backend.check_ranks(count_ranks(settings))
     from vlm_rl.tracking.files import locked
 
+    gc.collect()  # an earlier job of a sweep may have left its model in a reference cycle
     folder = Path(settings.output_dir)
     with nullcontext() if under_torchrun() and os.environ["RANK"] != "0" else locked(folder):
         return launch(partial(run_rank, go_on=resume_command(folder)), settings)

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.helpers import relative_error
-from vlm_rl.models.logprobs import _CHUNK_ELEMENTS, logprobs_and_entropy, vocabulary_bias
+from vlm_rl.models.logprobs import CHUNK_ELEMENTS, logprobs_and_entropy, vocabulary_bias
 
 
 def naive(hidden, weight, bias, targets, temperature):
@@ -74,7 +74,7 @@ def test_live_tensors_stay_under_a_quarter_of_the_naive_steps(kind):
             function(*arguments)[0].sum().backward()
         return live.peak
 
-    ours, whole = peak(partial(logprobs_and_entropy, chunk=_CHUNK_ELEMENTS[kind] // 152_064)), peak(naive)
+    ours, whole = peak(partial(logprobs_and_entropy, chunk=CHUNK_ELEMENTS[kind] // 152_064)), peak(naive)
     print(f"peak memory with {kind} chunks: {ours / 1e9:.1f} GB, naive {whole / 1e9:.1f} GB")
     assert ours < whole / 4
 

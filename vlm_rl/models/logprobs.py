@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # Elements of the tokens x vocabulary matrix held at once.
-_CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 27}
+CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 27}
 _HEAD_SLICE = 1 << 14
 # Finite, so that a banned token's 0 x log 0 is 0.
 _BANNED = -1e9
@@ -32,11 +32,11 @@ def logprobs_and_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, temperature: float, chunk: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """Of `softmax(hidden @ weight.T / temperature + bias)`, with gradients for `hidden` and `weight`."""
-    chunk = chunk or max(1, _CHUNK_ELEMENTS[hidden.device.type] // len(weight))
+    chunk = chunk or max(1, CHUNK_ELEMENTS[hidden.device.type] // len(weight))
     return _Chunked.apply(hidden, weight, bias, targets, temperature, chunk)
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """In float32, a slice at a time: a second matrix of the head's size would double the step's memory."""
     if total is None:
         return float_matmul(left, right)
@@ -87,5 +87,5 @@ class _Chunked(torch.autograd.Function):
             del log_p, factor
             hidden_grad[rows] = logit_grad @ weight
             if context.needs_input_grad[1]:
-                weight_grad = _add_product(weight_grad, logit_grad.T, hidden[rows])
+                weight_grad = add_product(weight_grad, logit_grad.T, hidden[rows])
         return hidden_grad, weight_grad, None, None, None, None

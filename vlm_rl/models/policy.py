@@ -113,17 +113,11 @@ class FastPolicy(Policy):
         model.set_attn_implementation({"text_config": DELEGATED})
 
     def forward(self, bundles: Sequence[Bundle], temperature: float) -> Scores:
-        trees = [Tree(bundle.prompt, [_as_input(episode.branch) for episode in bundle.episodes]) for bundle in bundles]
-        packed = pack(trees, self.family, self.device)
-        places, targets = [], []
-        for bundle, spans in zip(bundles, packed.spans, strict=True):
-            for episode, span in zip(bundle.episodes, spans, strict=True):
-                places += [span.before(offset) for offset in sampled_offsets(episode)]
-                targets += episode.reply_token_ids
-        places_, targets_ = torch.tensor([places, targets], device=self.device)
-        hidden = self.read(packed, BranchAttention(packed.segments, self.device)).index_select(0, places_)
+        packed = pack(trees_of(bundles), self.family, self.device)
+        places, targets = sampled_places(bundles, packed)
+        hidden = self.read(packed, BranchAttention(packed.segments, self.device)).index_select(0, places)
         head = self.model.get_output_embeddings().weight
-        logprobs, entropy = logprobs_and_entropy(hidden, head, self.bias, targets_, temperature)
+        logprobs, entropy = logprobs_and_entropy(hidden, head, self.bias, targets, temperature)
         return Scores(logprobs, entropy, self.value_head(hidden) if self.value_head else None)
 
     def layers_called_once(self) -> Sequence[nn.Module]:
@@ -184,6 +178,18 @@ class FastPolicy(Policy):
         return decoder.norm(hidden)[0]
 
 
-def _as_input(branch: Prompt) -> Prompt:
-    """The last sampled token is only ever a target."""
-    return Prompt(branch.token_ids[:-1], branch.images)
+def trees_of(bundles: Sequence[Bundle]) -> list[Tree]:
+    def as_input(branch: Prompt) -> Prompt:
+        return Prompt(branch.token_ids[:-1], branch.images)  # the last sampled token is only ever a target
+
+    return [Tree(bundle.prompt, [as_input(episode.branch) for episode in bundle.episodes]) for bundle in bundles]
+
+
+def sampled_places(bundles: Sequence[Bundle], packed: Pack) -> Tensor:
+    """[2, tokens]: the place in the pack that predicts each sampled token, and that token. Padding may follow."""
+    places, targets = [], []
+    for bundle, spans in zip(bundles, packed.spans, strict=False):
+        for episode, span in zip(bundle.episodes, spans, strict=True):
+            places += [span.before(offset) for offset in sampled_offsets(episode)]
+            targets += episode.reply_token_ids
+    return torch.tensor([places, targets], device=packed.token_ids.device)

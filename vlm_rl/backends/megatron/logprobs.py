@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vlm_rl.models.logprobs import _CHUNK_ELEMENTS, _add_product, float_matmul, logprobs_and_entropy
+from vlm_rl.models.logprobs import CHUNK_ELEMENTS, add_product, float_matmul, logprobs_and_entropy
 
 
 def split_logprobs_and_entropy(
@@ -21,7 +21,7 @@ def split_logprobs_and_entropy(
     """As `logprobs_and_entropy`, where `weight` and `bias` are this rank's rows. All ranks get the same results."""
     if group.size() == 1:
         return logprobs_and_entropy(hidden, weight, bias, targets, temperature, chunk)
-    chunk = chunk or max(1, _CHUNK_ELEMENTS[hidden.device.type] // len(weight))
+    chunk = chunk or max(1, CHUNK_ELEMENTS[hidden.device.type] // len(weight))
     return _Split.apply(hidden, weight, bias, targets - group.rank() * len(weight), temperature, chunk, group)
 
 
@@ -79,6 +79,6 @@ class _Split(torch.autograd.Function):
             del log_p, factor
             hidden_grad[rows] = float_matmul(logit_grad, weight)
             if context.needs_input_grad[1]:
-                weight_grad = _add_product(weight_grad, logit_grad.T, hidden[rows])
+                weight_grad = add_product(weight_grad, logit_grad.T, hidden[rows])
         dist.all_reduce(hidden_grad, group=context.group)
         return hidden_grad, weight_grad, None, None, None, None, None

@@ -20,7 +20,7 @@ from vlm_rl.models.attention import BranchAttention
 from vlm_rl.models.logprobs import vocabulary_bias
 from vlm_rl.models.packing import Pack, Tree, pack
 from vlm_rl.models.parts import vision_parameters
-from vlm_rl.models.policy import Bundle, FastPolicy, _as_input, sampled_offsets
+from vlm_rl.models.policy import Bundle, FastPolicy, sampled_places, trees_of
 from vlm_rl.settings import BackendSettings
 from vlm_rl.types import Prompt, Scores
 
@@ -64,7 +64,7 @@ class Stage(GPTModel):
     def forward(self, bundles: Sequence[Bundle], temperature: float) -> Tensor | Scores:
         """The scores on the last stage, and the stream on the others."""
         policy = self._policy
-        trees = [Tree(bundle.prompt, [_as_input(episode.branch) for episode in bundle.episodes]) for bundle in bundles]
+        trees = trees_of(bundles)
         packed = pack(trees, policy.family, policy.device)
         if self.config.sequence_parallel and (spare := -len(packed.token_ids) % self.tp_group.size()):
             padding = Tree(Prompt((policy.family.end_of_turn_id,) * spare), [])
@@ -102,18 +102,13 @@ class Stage(GPTModel):
         return stream
 
     def _score(self, hidden: Tensor, bundles: Sequence[Bundle], packed: Pack, temperature: float) -> Scores:
-        places, targets = [], []
-        for bundle, spans in zip(bundles, packed.spans, strict=False):  # the padding's are left over
-            for episode, span in zip(bundle.episodes, spans, strict=True):
-                places += [span.before(offset) for offset in sampled_offsets(episode)]
-                targets += episode.reply_token_ids
-        places_, targets_ = torch.tensor([places, targets], device=hidden.device)
+        places, targets = sampled_places(bundles, packed)
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
-        hidden = hidden.squeeze(1).index_select(0, places_)
+        hidden = hidden.squeeze(1).index_select(0, places)
         tied = self.share_embeddings_and_output_weights
         head = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        logprobs, entropy = split_logprobs_and_entropy(hidden, head, self._bias, targets_, temperature, self.tp_group)
+        logprobs, entropy = split_logprobs_and_entropy(hidden, head, self._bias, targets, temperature, self.tp_group)
         return Scores(logprobs, entropy, self.value_head(hidden) if self.value_head else None)
 
 
