@@ -96,4 +96,7 @@ def _evidence(gap: Record) -> str:
         return "(on one row)"
     chance = "p < 0.001" if gap["p_value"] < 0.001 else f"p = {gap['p_value']:.3f}"
     interval = "95% interval {:+.3f} to {:+.3f}".format(*gap["interval"])
+    low, high = gap["interval"]
+    if (low > 0 or high < 0) and gap["p_value"] >= SIGNIFICANCE:
+        chance = f"but too few rows differ to trust it: {chance}"
     return f"(a difference of {gap['mean']:+.3f} on {gap['rows']} rows, {interval}, {chance})"
