@@ -26,7 +26,8 @@ def finished(tiny, tmp_path_factory):
 @pytest.fixture
 def resume(tiny, finished, tmp_path):
     shutil.copytree(finished, tmp_path / "run")
-    return lambda *overrides: train_colours(tiny("idefics3"), tmp_path / "run", "algorithm.ppo_epochs=1", *overrides)
+    same = ["algorithm.ppo_epochs=1", f"data.train={finished.parent}/colours.parquet"]
+    return lambda *overrides: train_colours(tiny("idefics3"), tmp_path / "run", *same, *overrides)
 
 
 def assert_same_weights(run, other):
@@ -90,3 +91,31 @@ def test_other_data_is_named_when_resuming(resume, tmp_path, monkeypatch):
     monkeypatch.setattr("tests.helpers.COLOURS", {"a": "green", "b": "blue"})
     with pytest.raises(UserError, match=r"fingerprint of data\.train's content was"):
         resume(f"data.train={write_colours(tmp_path / 'other.parquet')}", "trainer.total_steps=3")
+
+
+def test_logs_without_a_checkpoint_give_way_only_to_the_same_unfinished_run(resume, tmp_path):
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    with pytest.raises(UserError, match="a finished run whose checkpoints are gone"):
+        resume()
+    (tmp_path / "run/summary.json").unlink()
+    with pytest.raises(UserError, match="logs of a run with seed=0"):
+        resume("seed=1")
+    assert [step["step"] for step in resume("trainer.total_steps=1")] == [1]
+
+
+def test_a_checkpoint_that_cannot_be_read_just_now_is_not_set_aside(resume, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr("vlm_rl.checkpoint.safe_open", fail)
+    with pytest.raises(UserError, match=r"step_2.*Input/output error"):
+        resume("trainer.total_steps=3")
+    assert list(checkpoints_in(tmp_path / "run")) == [1, 2]
+
+
+def test_a_branch_goes_on_after_its_origin_is_pruned(resume, tmp_path):
+    branch = [f"output_dir={tmp_path}/branch", f"resume={tmp_path}/run/checkpoints/step_1"]
+    resume(*branch)
+    shutil.rmtree(tmp_path / "run/checkpoints/step_1")
+    resume(*branch, "trainer.total_steps=3")
+    assert list(checkpoints_in(tmp_path / "branch")) == [2, 3]

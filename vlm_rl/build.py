@@ -15,7 +15,7 @@ from vlm_rl.algorithms.algorithm import Algorithm, Needs
 from vlm_rl.algorithms.settings import AlgorithmSettings
 from vlm_rl.backends.backend import Backend
 from vlm_rl.backends.fsdp import FsdpBackend
-from vlm_rl.checkpoint import Checkpoints, checkpoint_to_resume
+from vlm_rl.checkpoint import Checkpoints, check_shared, checkpoint_to_resume
 from vlm_rl.collector import Collector
 from vlm_rl.curriculum import Curriculum
 from vlm_rl.data.dataset import Dataset
@@ -144,6 +144,7 @@ def build_trainer(
     if val is not None:
         checked_sampler(settings, tasks, val, loader)
     checkpoints = Checkpoints(run, loader.source, _identity(settings, train, loader), settings.trainer.keep_checkpoints)
+    check_shared(run)
     resumed = checkpoint_to_resume(run, settings.resume)
     state = checkpoints.resume_from(resumed) if resumed else {"step": 0}
     if state["step"] > settings.trainer.total_steps:

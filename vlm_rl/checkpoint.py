@@ -5,7 +5,8 @@ import logging
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -25,37 +26,50 @@ from vlm_rl.models.trained import (
     read_versioned_json,
 )
 from vlm_rl.pruning import prune
-from vlm_rl.tracking.files import sync
+from vlm_rl.tracking.files import read_records, sync
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2  # 2: checksums, and a tensor file for each rank
 STATE_FILE = "state.json"
+_PARSE_ERRORS = (ValueError, KeyError, TypeError, SafetensorError)
 
 
 def checkpoint_to_resume(run: Path, resume: str) -> Path | None:
     has_logs = (run / "metrics.jsonl").exists()
     if (run / "eval.json").exists() and not has_logs:
         raise UserError(f"{run} holds an evaluation, which training would overwrite: name another output_dir")
+    if (run / "summary.json").exists() and not checkpoints_in(run):
+        raise UserError(f"{run} holds a finished run whose checkpoints are gone: name another output_dir")
     if resume == "never":
         if has_logs or checkpoints_in(run):
             raise UserError(f"resume=never, but {run} already holds a run: name another output_dir, or use resume=auto")
         return None
     if resume == "auto":
         return _newest_whole(run)
-    chosen = find_checkpoint(resume)
+    chosen, newest = find_checkpoint(resume), _newest_whole(run)
+    origin = (chosen or Path(resume).expanduser()).resolve()
+    if newest and (origin == newest.resolve() or _read_state(newest)["branched_from"] == str(origin)):
+        return newest  # the origin may have been pruned since
     if chosen is None or not _is_whole(chosen):
         raise UserError(f"resume={resume} is not a whole checkpoint: give a checkpoints/step_N folder, auto or never")
-    newest = _newest_whole(run)
-    if (
-        newest
-        and chosen.resolve() != newest.resolve()
-        and _read_state(newest)["branched_from"] != str(chosen.resolve())
-    ):
+    if newest or any(record["step"] <= _read_state(chosen)["step"] for record in read_records(run / "metrics.jsonl")):
         raise UserError(
             f"resume={resume} would overwrite the run in {run}: name another output_dir, or use resume=auto"
         )
-    return newest or chosen
+    return chosen
+
+
+def check_shared(run: Path) -> None:
+    """Every rank writes a part of each checkpoint. Better to learn now than at the first one that some cannot."""
+    if distributed.world_size() == 1:
+        return
+    token = run / distributed.gather(f".shared_{time.time_ns()}")[0]
+    _on_first_rank(lambda: token.mkdir(parents=True))
+    seen = distributed.gather(token.exists())
+    _on_first_rank(token.rmdir)
+    if not all(seen):
+        raise UserError(f"rank {seen.index(False)} does not see rank 0's {run}: put output_dir on a shared file system")
 
 
 def _newest_whole(run: Path) -> Path | None:
@@ -74,15 +88,26 @@ def _newest_whole(run: Path) -> Path | None:
 
 def _is_whole(folder: Path) -> bool:
     """Whether its files are there, as they were written. Format 1 has no checksums, so only lengths are checked."""
-    try:
-        state, description = (json.loads((folder / name).read_bytes()) for name in (STATE_FILE, DESCRIPTION_FILE))
-        if max(state["format_version"], description["format_version"]) > FORMAT_VERSION:
-            return True  # not ours to judge; reading it says to upgrade
-        for path in _tensor_files(folder):
-            safe_open(path, "pt")
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError):
+    state: dict[str, Any] | None = None
+    with distributed.together(), _explained(folder), suppress(FileNotFoundError, *_PARSE_ERRORS):
+        found, description = (json.loads((folder / name).read_bytes()) for name in (STATE_FILE, DESCRIPTION_FILE))
+        if max(found["format_version"], description["format_version"]) <= FORMAT_VERSION:
+            for path in _tensor_files(folder):
+                safe_open(path, "pt")
+        state = found
+    if not all(distributed.gather(bool(state))) or not state:
         return False
-    return state["format_version"] == 1 or state.get("checksums") == _checksums(folder, state)
+    # A newer format is not ours to judge; reading it says to upgrade.
+    return state["format_version"] != FORMAT_VERSION or state.get("checksums") == _checksums(folder, state)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    """A file that cannot be reached just now is not a damaged one."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{path}: {error}") from None
 
 
 def _tensor_files(folder: Path) -> list[Path]:
@@ -94,7 +119,7 @@ def _checksums(folder: Path, state: Mapping[str, Any]) -> dict[str, int]:
 
     def of_file(path: Path) -> int:
         checksum = 0
-        with path.open("rb") as file:
+        with _explained(path), path.open("rb") as file:
             while block := file.read(1 << 22):
                 checksum = zlib.crc32(block, checksum)
         return checksum
@@ -118,13 +143,13 @@ class Checkpoints:
 
     def save(self, step: int, state: Mapping[str, Any], write_weights: Callable[[Path], None]) -> None:
         final = self._run / "checkpoints" / f"step_{step}"
-        partial = final.with_name(".partial")
+        partial = final.with_name(f".partial_{step}")  # NFS may still remember where an earlier one went
         if distributed.gather(final.exists())[0]:
             return
         header = {"format_version": FORMAT_VERSION, "step": step, "identity": self._identity}
         record = json.loads(json.dumps({**header, "branched_from": self._branched_from, **state}))
         try:
-            _on_first_rank(lambda: _make_empty(partial))
+            _on_first_rank(lambda: _make_partial(partial))
             write_weights(partial)
             record["checksums"] = _checksums(partial, record)
             _on_first_rank(lambda: self._complete(partial, record, final))
@@ -159,8 +184,9 @@ class Checkpoints:
         sync(final.parent)
 
 
-def _make_empty(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+def _make_partial(folder: Path) -> None:
+    for stale in folder.parent.glob(".partial*"):
+        shutil.rmtree(stale, ignore_errors=True)
     folder.mkdir(parents=True)
 
 

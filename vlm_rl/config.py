@@ -108,13 +108,30 @@ def note_changed_settings(settings: Settings, folder: Path, step: int) -> None:
             stored.rename(kept)
 
 
+def refuse_to_replace(settings: Settings, folder: Path) -> None:
+    """A run that never reached a checkpoint starts again. Only the same experiment may do that to its logs."""
+    stored, logs = folder / "config.yaml", folder / "metrics.jsonl"
+    if not (stored.exists() and logs.exists() and logs.stat().st_size):
+        return
+    then, now = (dict(_dotted_items(values, "")) for values in (yaml.safe_load(stored.read_bytes()), asdict(settings)))
+    for key in ("model.path", "env._target_", "algorithm.name", "data.train", "seed"):
+        if then.get(key) != now.get(key):
+            raise UserError(f"{folder} holds the logs of a run with {key}={then.get(key)}: name another output_dir")
+    if settings.resume == "auto":
+        log.warning(f"{folder} has no checkpoint, so it starts again. trainer.checkpoint_interval saves along the way.")
+
+
 def resume_command(folder: Path) -> str | None:
     """The command line that continues this job. None outside a command."""
     if not HydraConfig.initialized():
         return None
-    overrides = [
-        item for item in HydraConfig.get().overrides.task if not item.startswith(("output_dir=", "resume=never"))
-    ]
+
+    def still_holds(key: str, value: str) -> bool:
+        if key != "resume":
+            return key != "output_dir"
+        return value != "never" and not Path(value.strip("'\"")).expanduser().resolve().is_relative_to(folder.resolve())
+
+    overrides = [item for item in HydraConfig.get().overrides.task if still_holds(*item.partition("=")[::2])]
     sources = HydraConfig.get().runtime.config_sources  # not sys.argv, which is the launcher's in its jobs
     config_dir = [word for one in sources if one.provider == "command-line" for word in ("--config-dir", one.path)]
     place = str(folder) if re.fullmatch(r"[\w/.-]+", str(folder), re.ASCII) else f'"{folder}"'

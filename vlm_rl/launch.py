@@ -14,6 +14,7 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from vlm_rl.background import in_background
 from vlm_rl.errors import Interrupted, UserError, explained_shortages
@@ -45,6 +46,8 @@ def count_ranks(settings: Settings) -> int:
 
 def launch(job: Job, settings: Settings) -> Any:
     """The job's result on rank 0."""
+    if settings.rollout.name == "sglang":
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # as SGLang does; both ends of a broadcast must agree
     if under_torchrun():
         return _as_rank(job, settings, int(os.environ.get("LOCAL_RANK", 0)))
     if settings.nproc == 1 and settings.backend.name == "fsdp" and not settings.backend.cpu_offload:
@@ -156,11 +159,13 @@ def _as_rank(job: Job, settings: Settings, local_rank: int, rendezvous: str | No
     if on_gpu := _uses_gpus(settings):
         torch.cuda.set_device(local_rank)
     place: dict[str, Any] = {}
-    if rendezvous:  # one machine, so nothing listens beyond it
+    if rendezvous:
         place = {"init_method": rendezvous, "rank": local_rank, "world_size": settings.nproc}
-        for backend in ("GLOO", "NCCL"):
+    if rendezvous and all(urlsplit(url).hostname in ("127.0.0.1", "localhost") for url in settings.rollout.urls):
+        for backend in ("GLOO", "NCCL"):  # all on one machine, so nothing listens beyond it
             os.environ.setdefault(f"{backend}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=_TIMEOUT, **place)
+    # Objects and offloaded tensors go by gloo, so that a rank that waits does not keep its GPU busy.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=_TIMEOUT, **place)
     with ExitStack() as stack:
         if dist.get_world_size() == 1:  # the process goes on to other jobs, even after a failure
             stack.callback(dist.destroy_process_group)

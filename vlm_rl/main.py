@@ -9,9 +9,10 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from vlm_rl.config import note_changed_settings, resume_command, run_command, write_settings
+from vlm_rl.config import note_changed_settings, refuse_to_replace, resume_command, run_command, write_settings
 from vlm_rl.errors import UserError
 from vlm_rl.launch import count_ranks, launch, under_torchrun
+from vlm_rl.models.trained import checkpoints_in
 from vlm_rl.report import refresh
 from vlm_rl.settings import Settings
 from vlm_rl.validation import validate_training
@@ -42,6 +43,8 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
 
     folder, total_steps = Path(str(settings.output_dir)), settings.trainer.total_steps
     check_run_format(folder)
+    if not checkpoints_in(folder):
+        refuse_to_replace(settings, folder)
     tasks = Tasks(settings)
     train_set = tasks.open("train")
     val_set = tasks.open("val") if settings.eval.num_episodes else None

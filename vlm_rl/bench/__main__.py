@@ -35,6 +35,7 @@ def main() -> None:
     parser.add_argument("--no-warm-up", action="store_true", help="time each side's first step too")
     parser.add_argument("--pack-tokens", type=_positive, default=4096, help="our backend.max_tokens_per_pack")
     parser.add_argument("--trl-micro-batch", type=_positive, help="default: the whole batch on a CPU, a group on a GPU")
+    parser.add_argument("--trl-liger", action="store_true", help="give TRL liger-kernel too, on a GPU")
     parser.add_argument("--without-trl", action="store_true", help="time our step alone")
     options = {key: value for key, value in vars(parser.parse_args()).items() if value is not None}
     with exit_on_user_error(), tempfile.TemporaryDirectory() as scratch:

@@ -15,8 +15,8 @@ _SEEDS, _STEPS, _WINDOW = 3, 30, 5
 
 def compare_learning(folder: Path) -> Iterator[str]:
     model = str(write_tiny_model("idefics3", folder / "tiny"))
-    work = Workload(model, False, "cpu", "float32", groups=2, group_size=16, new_tokens=2, image_size=32)
-    work = replace(work, schedule=(NEW,) * _STEPS, learning_rate=5e-4, learnable=True)
+    work = Workload(model, False, "cpu", "float32", groups=4, group_size=16, new_tokens=1, image_size=32)
+    work = replace(work, schedule=(NEW,) * _STEPS, learning_rate=1e-3, learnable=True)
     curves: dict[str, list[list[Metrics]]] = {"vlm_rl": [], "TRL": []}
     for seed in range(_SEEDS):
         for (name, runs), side in zip(curves.items(), (ours, trl_side), strict=True):

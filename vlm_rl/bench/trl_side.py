@@ -41,6 +41,7 @@ def run(work: Workload, folder: Path, ready: Callable[[], None], step_done: Call
         use_cpu=work.device == "cpu",
         bf16=work.dtype == "bfloat16",
         gradient_checkpointing=False,
+        use_liger_kernel=work.trl_liger,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=episodes // micro_batch,
         num_generations=work.group_size,

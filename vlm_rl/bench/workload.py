@@ -23,6 +23,7 @@ class Workload:
     image_size: int
     pack_tokens: int = 4096
     trl_micro_batch: int | None = None
+    trl_liger: bool = False
     train_vision: bool = False
     schedule: tuple[str, ...] = ()  # the kind of each step: one of the three above, or an optimisation to turn off
     learning_rate: float = 1e-6
