@@ -7,6 +7,13 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `-n 2 --dist loadgroup`, tests that share ranks or servers stay on one worker."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("sglang" if item.path.parent.name == "sglang" else item.path.stem))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
