@@ -58,7 +58,7 @@ class RunLog(Log):
         finished_steps: int,
         mixed_envs: bool = False,
         settings: Settings | None = None,
-        on_checkpoint: Callable[[], None] = lambda: None,
+        on_checkpoint: Callable[[], object] = lambda: None,
     ) -> None:
         check_run_format(folder)
         self.folder = folder.absolute()
