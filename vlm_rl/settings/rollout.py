@@ -37,7 +37,7 @@ class RolloutSettings:
     placement: str = "auto"  # auto: shared with the trainer, but dedicated for overlap
     memory_fraction: float | None = None  # of a GPU's free memory; None: half if shared, else SGLang's choice
     server_args: list[str] = field(default_factory=list)
-    sync: str = "auto"  # auto: tensors if shared, else broadcast, and disk if that does not work
+    sync: str = "auto"  # auto: tensors on shared GPUs, else broadcast, and disk if that does not work
     start_timeout: float = 900  # seconds
     request_timeout: float = 1800
     retries: int = 2  # of a request, and of a lost server within one step

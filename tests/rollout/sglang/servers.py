@@ -42,6 +42,11 @@ def first_token(reply, task):
     return reply.token_ids[0] % 16 / 16
 
 
+def even_token(reply, task):
+    """Easy enough to be learned from any samples, since SGLang 0.5 follows no seed."""
+    return float(reply.token_ids[0] % 2 == 0)
+
+
 def train_mixed(model, folder, *overrides):
     """Every step sees the same rows, of 2, 0 and 1 images, and trains the tower."""
     repeated = noise(130, 60, 1)

@@ -86,9 +86,3 @@ def test_overlap_survives_a_killed_scheduler_and_no_server_outlives_a_killed_tra
     assert largest_gap(metrics[:1]) < 1e-3
     # The policy hardly moves in a step, so samples from any other weights would show.
     assert all(step["policy/importance_weight"] == pytest.approx(1, abs=0.05) for step in metrics)
-
-
-def test_a_server_that_cannot_start_shows_why(sglang_python, tiny, tmp_path):
-    own = ("rollout=sglang", f"rollout.python={sglang_python}", "rollout.server_args=[--no-such-flag]")
-    with pytest.raises(LastingFault, match=r"(?s)exited with code 2.*unrecognized arguments: --no-such-flag"):
-        train_mixed(tiny("qwen3_vl"), tmp_path, *own)

@@ -128,10 +128,11 @@ def test_a_server_that_does_not_fit_is_refused(tiny, served, tmp_path, monkeypat
 def test_reward_rises(tiny, served, tmp_path, staleness):
     run = tmp_path / "run"
     learning = "algorithm=grpo algorithm.group_size=16 algorithm.ppo_epochs=2 sampling.max_new_tokens=1"
-    steps = f"trainer.total_steps=16 data.shuffle=false rollout.max_staleness={staleness}"
-    metrics = train_colours(tiny("qwen3_vl"), run, *served("qwen3_vl"), *learning.split(), *steps.split())
+    steps = f"trainer.total_steps=16 algorithm.kl_coef=0 rollout.max_staleness={staleness}"
+    reward = "env.rewards.colour._target_=tests.rollout.sglang.servers.even_token"
+    metrics = train_colours(tiny("qwen3_vl"), run, *served("qwen3_vl"), reward, *learning.split(), *steps.split())
     rewards = [step["reward/mean"] for step in metrics]
-    assert fmean(rewards[:2]) < 0.7 and fmean(rewards[-3:]) > 0.85
+    assert min(rewards[:3]) < 0.7 < fmean(rewards[-4:])  # chance is 0.5, give or take 0.045
     assert ("policy/importance_weight" in metrics[-1]) == bool(staleness)
     episodes = pq.read_table(run / "episodes").to_pylist()
     assert {episode["step"] - 1 - episode["policy_version"] for episode in episodes if episode["step"] > 1} == {

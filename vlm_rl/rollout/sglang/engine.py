@@ -50,7 +50,8 @@ class SglangEngine(Engine):
         self._own: dict[int, Server] = {}
         with together():
             self._usable = self._attach(model) if self._settings.urls else self._launch(model, settings, neighbours)
-        usual = "tensors" if self._settings.shares_gpus else "broadcast"
+        # NCCL refuses two processes on one GPU.
+        usual = "tensors" if self._settings.shares_gpus and policy.device.type == "cuda" else "broadcast"
         self._method = usual if self._settings.sync == "auto" else self._settings.sync
         self._run, self._syncs = gather(secrets.token_hex(8))[0], 0
         self._turns = count(neighbours.index(rank()))
@@ -154,10 +155,13 @@ class SglangEngine(Engine):
         torch.cuda.empty_cache()  # before the servers take their memory back
         self._share_failures()
         self._homes.clear()
-        retries = self._settings.retries
+        if not self._syncs and not self._settings.urls:
+            log.info(f"Starting SGLang. Its logs are in {self._folder}")
+        self._each(Server.check)
+        faults, retries = self._faults(), self._settings.retries
         while True:
-            if not self._syncs and not self._settings.urls:
-                log.info(f"Starting SGLang. Its logs are in {self._folder}")
+            for fault in faults:
+                log.warning(f"Starting over with {fault}")
             for server in self._own.values():
                 server.revive()
             self._each(Server.wake)

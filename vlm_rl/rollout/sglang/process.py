@@ -38,7 +38,8 @@ def server_arguments(settings: Settings, source: ModelSource, text_config: Any, 
         "mm-process-config": json.dumps({"image": {"do_resize": False}}),  # the trainer has done it
         "image-processor-backend": "pil",  # the other one takes GPU memory that is never released
         "mm-preprocess-cache-size-mb": 512,  # a group's requests all carry the same images
-        "disable-cuda-graph": not rollout.cuda_graphs,
+        "disable-prefill-cuda-graph": not rollout.cuda_graphs,
+        "disable-decode-cuda-graph": not rollout.cuda_graphs,
         "skip-server-warmup": True,
         "sleep-on-idle": True,
         "log-level": "warning",

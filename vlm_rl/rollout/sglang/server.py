@@ -1,6 +1,5 @@
 """One server, as the rank that looks after it sees it."""
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,8 +15,6 @@ from vlm_rl.rollout.sglang.process import ServerProcess
 from vlm_rl.rollout.sglang.transports import Broadcast, send_file, send_tensors, serialized
 from vlm_rl.rollout.sglang.weights import Bucket
 from vlm_rl.settings import RolloutSettings
-
-log = logging.getLogger(__name__)
 
 ADAPTER = "policy"
 
@@ -46,14 +43,14 @@ class Server:
     def describe(self, fault: str) -> str:
         return f"SGLang at {self.client.url}: {fault}" + (f"\n{self.process.last_lines()}" if self.process else "")
 
+    def check(self) -> None:
+        if self.version and self.client.call("model_info")["weight_version"] != self.version:
+            raise ServerError("its weights are not the ones that this run sent")
+
     def revive(self) -> None:
-        """Start afresh, unless it is well and holds what it was last sent."""
+        """Start afresh, unless it is well and holds this run's weights."""
         if self.version and not self.fault:
-            with self.noting_faults():
-                if self.client.call("model_info")["weight_version"] == self.version:
-                    return
-        if self.fault:
-            log.warning(f"Starting over with {self.describe(self.fault)}")
+            return
         self.close()
         self.fault, self.version, self._released = None, None, False
         if self.process:

@@ -8,11 +8,15 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from sglang.srt.managers.mm_utils import MultiModalityDataPaddingPatternMultimodalTokens, general_mm_embed_routine
-from sglang.srt.managers.schedule_batch import Modality, MultimodalDataItem, MultimodalProcessorOutput
+from sglang.srt.managers.mm_utils import general_mm_embed_routine, pad_mm_tokens
 from sglang.srt.models.llama import LlamaForCausalLM
-from sglang.srt.multimodal.processors.base_processor import BaseMultimodalProcessor
-from sglang.srt.utils import load_image
+from sglang.srt.multimodal.processors.transformers_auto import (  # their own modules moved between 0.5 and 1.0
+    BaseMultimodalProcessor,
+    Modality,
+    MultimodalDataItem,
+    MultimodalProcessorOutput,
+    load_image,
+)
 from torch import Tensor, nn
 from transformers import AutoModel
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
@@ -31,7 +35,7 @@ class Idefics3ForConditionalGeneration(nn.Module):
         return module_name.startswith("text_model.model.layers.")
 
     def pad_input_ids(self, input_ids: Any, mm_inputs: Any) -> Any:
-        return MultiModalityDataPaddingPatternMultimodalTokens().pad_input_tokens(input_ids, mm_inputs)
+        return pad_mm_tokens(input_ids, mm_inputs)
 
     def get_image_feature(self, items: list[Any]) -> Tensor:
         tiles = torch.cat([item.feature for item in items]).to(next(self.connector.parameters()))
