@@ -83,6 +83,7 @@ def sampling_engine(loader: ModelLoader, settings: Settings) -> Iterator[tuple[P
         policy = loader.load_policy(merge_lora=False)
         yield policy, build_engine(policy, settings)
         return
+    settings.rollout.check_installed()
     policy, weights = loader.load_hollow()
     policy.requires_grad_(False)
     with closing(open_engine(policy, loader, settings)) as engine:
@@ -140,6 +141,7 @@ def build_trainer(
     """Everything that can be refused is checked before the weights load."""
     assert settings.output_dir
     run = Path(settings.output_dir)
+    settings.rollout.check_installed()
     sampler = checked_sampler(settings, tasks, train, loader)
     if val is not None:
         checked_sampler(settings, tasks, val, loader)
