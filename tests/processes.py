@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -24,6 +25,7 @@ def start_command(arguments, output, prepare=None):
 
 def _command(arguments, output, prepare):
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
     with open(output, "w") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
@@ -54,5 +56,9 @@ def wait_until(holds, seconds=300):
 
 def ended(process):
     """Its exit code, once nothing that it started is left."""
-    wait_until(lambda: process.exitcode is not None and not session_of(process))
+    try:
+        wait_until(lambda: process.exitcode is not None and not session_of(process))
+    finally:
+        for member in session_of(process):
+            member.kill()
     return process.exitcode
