@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from vlm_rl.allocator import tune_allocator
 from vlm_rl.background import in_background
 from vlm_rl.errors import Interrupted, UserError, explained_shortages
 from vlm_rl.settings import Settings
@@ -46,6 +47,7 @@ def count_ranks(settings: Settings) -> int:
 
 def launch(job: Job, settings: Settings) -> Any:
     """The job's result on rank 0."""
+    tune_allocator()
     if settings.rollout.name == "sglang":
         os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # as SGLang does; both ends of a broadcast must agree
     if under_torchrun():

@@ -11,6 +11,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from vlm_rl.allocator import tune_allocator
 from vlm_rl.bench.workload import Workload
 from vlm_rl.errors import UserError, exit_on_user_error
 from vlm_rl.types import Metrics
@@ -50,6 +51,8 @@ def take_turns(work: Workload, turns: list[Turn], folder: Path) -> dict[Turn, li
 
 
 def _work(side: str, work: Workload, folder: Path, pipe: Connection) -> None:
+    if side == "vlm_rl":
+        tune_allocator()  # as `launch` does
     import torch
 
     start = 0.0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -58,14 +58,20 @@ class BranchAttention:
 def looped_attention(
     query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, scale: float
 ) -> Tensor:
-    """Causal attention, aligned at each sequence's end, on any device."""
+    """Causal attention, aligned at each sequence's end, on any device. Neighbours of one shape share a call."""
+    runs = [(len(list(run)), *shape) for shape, run in groupby(zip(queries.each, keys.each, strict=True))]
+    counts, query_sizes, key_sizes = zip(
+        *((count, count * own, count * seen) for count, own, seen in runs), strict=True
+    )
     outputs = []
-    for pieces in zip(query.split(queries.each), key.split(keys.each), value.split(keys.each), strict=True):
-        q, k, v = (piece.transpose(0, 1)[None] for piece in pieces)
+    for count, *pieces in zip(
+        counts, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True
+    ):
+        q, k, v = (piece.unflatten(0, (count, -1)).transpose(1, 2) for piece in pieces)
         prefix = k.shape[2] - q.shape[2]
         mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(prefix) if prefix else None
         output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not prefix, scale=scale, enable_gqa=True)
-        outputs.append(output[0].transpose(0, 1))
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
 
 

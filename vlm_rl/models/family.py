@@ -94,6 +94,8 @@ class ModelFamily(ABC):
 class FastFamily(ModelFamily):
     """A family whose decoder can run on packs. Its layouts follow from an image's size alone."""
 
+    cpu_batch_tokens = 1  # in one call of `encode_images`. Alone, an image's activations may fit the CPU's cache
+
     def tokenize(self, text: str, images: Sequence[PromptImage], opening: bool) -> list[int]:
         placeholder = self.chat.tokenizer.convert_ids_to_tokens(self.image_token_id)
         first, *rest = text.split(placeholder)

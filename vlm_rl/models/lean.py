@@ -7,7 +7,6 @@ transformers' layers in fewer operations, on the very same weights.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vlm_rl.models.attention import Attend
@@ -33,7 +32,7 @@ def decode_one_token(decoder: Any, hidden: Tensor, rotary: tuple[Tensor, Tensor]
         hidden = hidden + _project(attention.o_proj, attend(depth, query, key, value, attention.scaling).flatten(1))
         normed = _norm(layer.post_attention_layernorm, hidden)
         if "gate_proj" in mlp._modules:
-            gated = mlp.act_fn(_project(mlp.gate_proj, normed)).mul_(_project(mlp.up_proj, normed))
+            gated = mlp.act_fn.forward(_project(mlp.gate_proj, normed)).mul_(_project(mlp.up_proj, normed))
             hidden += _project(mlp.down_proj, gated)
         else:
             hidden += mlp(normed[None])[0]
@@ -42,15 +41,15 @@ def decode_one_token(decoder: Any, hidden: Tensor, rotary: tuple[Tensor, Tensor]
 
 def few_rows_product(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows @ weight.T`. Asked this way round, BLAS streams the weights instead of repacking them first."""
-    return torch.mm(weight, rows.T).T
+    return torch.mm(weight, rows.t()).t()
 
 
 def _project(linear: nn.Module, rows: Tensor) -> Tensor:
-    if type(linear) is not nn.Linear:  # it has adapters
-        return linear(rows)
+    if type(linear) is not nn.Linear or len(rows) == 1:  # it has adapters, or there is nothing to repack for
+        return linear.forward(rows)
     product = few_rows_product(rows, linear.weight)
     return product if linear.bias is None else product.add_(linear.bias)
 
 
 def _norm(norm: Any, hidden: Tensor) -> Tensor:
-    return F.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)
+    return torch.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)

@@ -20,8 +20,7 @@ from vlm_rl.models.parts import lora_switched_off, vision_parameters
 from vlm_rl.models.vision_cache import VisionCache
 from vlm_rl.types import Episode, Prompt, PromptImage, Scores
 
-# Image tokens in one pass through the tower. On a CPU, images run fastest alone, while their activations fit its cache.
-_VISION_BATCH_TOKENS = {"cpu": 1, "cuda": 8192}
+_GPU_BATCH_TOKENS = 8192  # of images, in one pass through the tower
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,7 +157,7 @@ class FastPolicy(Policy):
         return [known for image in images if (known := found[image]) is not None]
 
     def _encode(self, images: Sequence[PromptImage]) -> list[Tensor]:
-        budget = _VISION_BATCH_TOKENS[self.device.type]
+        budget = _GPU_BATCH_TOKENS if self.bias.is_cuda else self.family.cpu_batch_tokens
         batches = runs_that_fit(images, lambda batch: sum(image.num_tokens for image in batch) <= budget)
         return [features for batch in batches for features in self.family.encode_images(self.model, batch)]
 

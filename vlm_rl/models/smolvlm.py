@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ _UNSPLIT_PIXELS = 512 * 512
 
 
 class SmolVLM(FastFamily):
+    cpu_batch_tokens = 256
+
     @property
     def _tile_tokens(self) -> int:
         config = self.files.config
@@ -48,10 +51,18 @@ class SmolVLM(FastFamily):
         ]
         return "".join(lines) + ("\n" if lines else "") + f"{_BOUNDARY}<global-img>{tile}{_BOUNDARY}"
 
+    def _tiles(self, image: PromptImage) -> Tensor:
+        """One image a call, so that no tile is padding. `get_image_features` would drop an all-zero tile as such."""
+        return self.image_processor(images=[[image.image]], return_tensors="pt")["pixel_values"][0]
+
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
-        # One image a call, so that no tile is padding. `get_image_features` would drop a real all-zero tile as such.
-        tiles = [self.image_processor(images=[[item.image]], return_tensors="pt")["pixel_values"][0] for item in images]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # PIL resizes without the GIL
+            tiles = list(pool.map(self._tiles, images))
         tower = model.model.vision_model
-        patches = tower(pixel_values=torch.cat(tiles).to(tower.embeddings.patch_embedding.weight))
-        features = model.model.connector(patches.last_hidden_state).flatten(0, 1)
+        pixels = torch.cat(tiles).to(tower.embeddings.patch_embedding.weight)
+        # On a CPU, tiles run fastest alone, while their activations fit its cache.
+        patches = [
+            tower(pixel_values=part).last_hidden_state for part in pixels.split(len(pixels) if pixels.is_cuda else 1)
+        ]
+        features = torch.cat(list(map(model.model.connector, patches))).flatten(0, 1)
         return list(features[:, None].split([image.num_tokens for image in images]))

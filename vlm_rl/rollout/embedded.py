@@ -145,6 +145,7 @@ class EmbeddedEngine(Engine):
             first_group += len(run)
         return cache, torch.cat(hidden), torch.tensor(positions, device=self._device)
 
+    @torch.inference_mode()
     def _decode(self, batch: _Batch, replies: _Replies, sampling: SamplingSettings) -> _Batch | None:
         """Add a stretch of tokens, during which no shape grows. Returns the sequences that have not ended."""
         policy, cache, kind = self._policy, batch.cache, self._device.type

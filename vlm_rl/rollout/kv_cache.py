@@ -109,8 +109,12 @@ class GroupCache:
         _, groups, heads, seats, places, size = own.shape
         own[:, self._group, :, self._seat, self._length] = torch.stack([key, value], dim=1)
         grid = (groups, heads, seats, query.shape[1] // heads)
-        queries = query.new_zeros(*grid, size)
-        queries[self._group, :, self._seat] = query.unflatten(1, (heads, -1))
+        is_full = len(query) == groups * seats  # then the rows are the grid, in order
+        if is_full:
+            queries = query.reshape(groups, seats, heads, -1, size).transpose(1, 2).contiguous()
+        else:
+            queries = query.new_zeros(*grid, size)
+            queries[self._group, :, self._seat] = query.unflatten(1, (heads, -1))
 
         prompt_keys, prompt_values = prompt.flatten(1, 2)
         own_keys, own_values = own.flatten(1, 3)
@@ -118,7 +122,9 @@ class GroupCache:
             float_matmul(queries.view(len(keys), -1, size), keys.mT).view(*grid, -1) for keys in (prompt_keys, own_keys)
         ]
         weights = F.softmax(torch.cat(scores, dim=-1).mul_(scale).masked_fill_(self._unused, -torch.inf), dim=-1)
-        on_prompt, on_own = weights.to(query.dtype).split([prompt.shape[3], places], dim=-1)
+        on_prompt, on_own = weights.to(query.dtype).split_with_sizes([prompt.shape[3], places], dim=-1)
         from_prompt = torch.bmm(on_prompt.flatten(2, 3).flatten(0, 1), prompt_values)
         output = torch.baddbmm(from_prompt.view(len(own_values), -1, size), on_own.flatten(0, 2), own_values)
+        if is_full:
+            return output.view(*grid, size).transpose(1, 2).reshape(query.shape)
         return output.view(*grid, size)[self._group, :, self._seat].flatten(1, 2)

@@ -1,0 +1,16 @@
+"""By default each large CPU tensor is mapped and zeroed anew, a small page at a time, which slows an update."""
+
+import ctypes
+import os
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+def tune_allocator() -> None:
+    """Keep freed memory, and, if torch is not imported yet, have it ask for huge pages."""
+    if platform.libc_ver()[0] == "glibc":
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, 1 << 25)  # keeping larger blocks too fragments the heap
+        mallopt(_TRIM_THRESHOLD, 1 << 30)
