@@ -21,7 +21,7 @@ def parity(groups: Sequence[Group], policy_version: int) -> Metrics:
         if episode.logprobs and episode.targets and episode.targets.old_logprobs is not None:
             kind = "logprob" if episode.policy_version == policy_version else "stale"
             gaps[kind].append(torch.tensor(episode.logprobs) - episode.targets.old_logprobs)
-    metrics = {}
+    metrics: Metrics = {}
     for kind, parts in gaps.items():
         gap = torch.cat(parts).abs()
         metrics |= {f"parity/{kind}_mean_abs": float(gap.mean()), f"parity/{kind}_max_abs": float(gap.max())}
