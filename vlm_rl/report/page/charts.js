@@ -33,6 +33,7 @@ function plot(figure, traces, layout, legendPlace = figure) {
   const draw = () => {
     const hidden = hiddenNames.get(legendPlace);
     const shown = traces.map((trace) => ({ ...trace, visible: !hidden?.has(trace.legendgroup) }));
+    node.querySelector(".sketch")?.remove();
     Plotly.react(node, shown, { ...common, ...layout }, config);
   };
   plots.push({ node, draw, legendPlace });
@@ -72,6 +73,24 @@ function stageMarks(stages) {
   };
 }
 
+/** The bare lines and their ranges, shown for the seconds that Plotly takes to start on a slow machine. */
+function sketch(figure, traces) {
+  const ends = (key) => [Math.min, Math.max].map((pick) => pick(...traces.flatMap((trace) => trace[key]).filter(Number.isFinite)));
+  const [[left, right], [low, high]] = [ends("x"), ends("y")];
+  if (!(low <= high)) return;
+  const canvas = element("canvas", { width: 600, height: 300, style: "display: block; width: 100%; height: 85%" });
+  const pen = canvas.getContext("2d");
+  pen.lineWidth = 3;
+  for (const { x, y, line } of traces) {
+    pen.beginPath();
+    pen.strokeStyle = line.color;
+    y.forEach((value, at) => value === null || pen.lineTo(600 * (x[at] - left) / (right - left || 1), 295 - 290 * (value - low) / (high - low || 1)));
+    pen.stroke();
+  }
+  const range = element("small", {}, `${+low.toPrecision(3)} to ${+high.toPrecision(3)}, steps ${Math.round(left)} to ${Math.round(right)}`);
+  figure.querySelector(".plot").append(element("div", { className: "sketch", style: "height: 100%" }, canvas, range));
+}
+
 function drawCurves(curves) {
   const shared = document.getElementById("shared-legend");
   const coloursOf = (lines) => new Map(lines.map((line, place) => [line.name, numbered(line.colour ?? place)]));
@@ -89,6 +108,7 @@ function drawCurves(curves) {
     const lastStep = Math.max(...lines.map((line) => line.x.at(-1)));
     const xaxis = axis({ title: { text: "step", standoff: 2 }, showgrid: false, ...(lastStep < 8 && { dtick: 1 }) });
     const layout = { xaxis, yaxis: axis(), hovermode: shared ? "closest" : "x unified", ...stageMarks(curves.stages) };
+    if (figure.dataset.group === "main") sketch(figure, traces);
     plot(figure, traces, layout, shared ?? figure);
     if (!shared && figure.dataset.group === "main") figure.append(legend(figure, colours));
   }
