@@ -4,12 +4,24 @@ import torch
 from tests.helpers import ask, group_of, load_policy, mixed_rows, noise
 from tests.reference import Reference
 from vlm_rl.build import build_engine
+from vlm_rl.models import native
 from vlm_rl.models.policy import Bundle
 from vlm_rl.rollout import embedded
 from vlm_rl.rollout.embedded import EmbeddedEngine
 from vlm_rl.rollout.engine import Fork, Request
+from vlm_rl.rollout.kv_cache import GroupCache
 from vlm_rl.rollout.sampling import choose_tokens, random_draws
 from vlm_rl.settings import RolloutSettings, SamplingSettings, Settings
+
+
+@pytest.fixture(params=["lean", "lean_in_torch", "as_on_a_gpu"])
+def decoder(request, monkeypatch, device):
+    if request.param != "lean":
+        if device != "cpu":
+            pytest.skip("a GPU has one decoder")
+        monkeypatch.setattr(native, "library", lambda: None)
+    if request.param == "as_on_a_gpu":
+        monkeypatch.setattr(embedded, "LeanDecoder", lambda policy: policy)
 
 
 def requests_for(policy, sizes=(3, 1, 4, 2), tokens=12):
@@ -29,7 +41,7 @@ def sampler_logprobs(completions):
     return torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
 
 
-def test_long_replies_that_end_at_different_times_equal_the_trainer(tiny, device):
+def test_long_replies_that_end_at_different_times_equal_the_trainer(tiny, device, decoder):
     policy = load_policy(tiny("qwen3_vl"), device=device)
     policy.family.stop_ids = frozenset(range(40, 43))
     results = build_engine(policy, Settings()).generate(requests_for(policy, tokens=300), SamplingSettings())
@@ -58,7 +70,7 @@ def test_samples_do_not_depend_on_the_batch_or_the_cache_budget(tiny, device):
 
 
 @pytest.mark.parametrize("fixed_batch", [False, True], ids=["shrinking", "as_in_a_graph"])
-def test_waiting_groups_join_the_batch_as_others_end(tiny, device, monkeypatch, fixed_batch):
+def test_waiting_groups_join_the_batch_as_others_end(tiny, device, decoder, monkeypatch, fixed_batch):
     policy = load_policy(tiny("qwen3_vl"), device=device)
     policy.family.stop_ids = frozenset()
     limits = [[260, 3], [2, 5, 9], [140], [7, 20]]
@@ -66,15 +78,13 @@ def test_waiting_groups_join_the_batch_as_others_end(tiny, device, monkeypatch, 
         Request(policy.family.render(row), [Fork(seed, limit) for seed, limit in enumerate(own)])
         for row, own in zip(mixed_rows(), limits, strict=True)
     ]
-    engine, read_next, passes = EmbeddedEngine(policy, RolloutSettings(cuda_graphs=False)), policy.read_next, []
+    engine, end_token, passes = EmbeddedEngine(policy, RolloutSettings(cuda_graphs=False)), GroupCache.end_token, []
     monkeypatch.setattr(engine, "_graphed", fixed_batch)
     if fixed_batch and device == "cpu":
         monkeypatch.setattr(embedded, "_Graphed", lambda function: function)
         monkeypatch.setitem(embedded._LOOK_INTERVAL, "cpu", 16)
     monkeypatch.setattr(engine, "_fits", lambda groups: len(groups) <= 2)
-    monkeypatch.setattr(
-        policy, "read_next", lambda *inputs: passes.append(len(inputs[2].own[0][0])) or read_next(*inputs)
-    )
+    monkeypatch.setattr(GroupCache, "end_token", lambda cache: passes.append(len(cache.own[0][0])) or end_token(cache))
     results = engine.generate(requests, SamplingSettings())
     assert [[len(completion.token_ids) for completion in group] for group in results] == limits
     assert max(passes) == 2 and len(passes) < 398, "one pair after the other would take 398 passes"
@@ -99,7 +109,7 @@ def test_an_image_and_its_prompt_are_computed_once_a_group(tiny):
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "llava"])
-def test_greedy_replies_equal_plain_transformers(tiny, device, family):
+def test_greedy_replies_equal_plain_transformers(tiny, device, decoder, family):
     policy, row = load_policy(tiny(family), device=device), mixed_rows()[2]
     [[completion]] = build_engine(policy, Settings()).generate(
         [Request(policy.family.render(row), [Fork(0, 6)])], SamplingSettings(0)

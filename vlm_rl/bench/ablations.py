@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 from unittest.mock import patch
 
-from vlm_rl.models.policy import Bundle, FastPolicy
+from vlm_rl.models.policy import Bundle
 from vlm_rl.rollout.engine import Completion, Request
 from vlm_rl.trainer import Trainer
 from vlm_rl.types import Prompt
@@ -49,14 +49,9 @@ def _a_scoring_pass(trainer: Trainer) -> AbstractContextManager:
 
 
 def _stock_decoding(trainer: Trainer) -> AbstractContextManager:
-    engine, policy = trainer.collector.rollout.engine, trainer.backend.policy
-    if policy.device.type == "cuda":
-        return patch.object(engine, "_graphed", False)
-    assert isinstance(policy, FastPolicy)
-    embed, head = policy.model.get_input_embeddings(), policy.model.get_output_embeddings()
-    return patch.multiple(
-        policy, logits=head, read_next=lambda ids, positions, cache: policy._decode(embed(ids), positions[None], cache)
-    )
+    if trainer.backend.policy.device.type == "cuda":
+        return patch.object(trainer.collector.rollout.engine, "_graphed", False)
+    return patch("vlm_rl.rollout.embedded.LeanDecoder", lambda policy: policy)
 
 
 ABLATIONS: dict[str, Callable[[Trainer], AbstractContextManager]] = {

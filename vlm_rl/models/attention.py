@@ -17,6 +17,7 @@ from transformers import AttentionInterface
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 DELEGATED = "vlm_rl"
+WINDOWED = "vlm_rl_flash_windows"  # a tower hands over all its windows at once only to a name with "flash" in it
 
 
 def _delegate(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **keywords: Any) -> tuple[Tensor, None]:
@@ -25,7 +26,15 @@ def _delegate(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, *
     return keywords["attend"](module.layer_idx, query, key, value, keywords["scaling"])[None], None
 
 
+def _in_windows(module: Any, query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> tuple[Tensor, None]:
+    """A vision tower's attention, in which a patch sees its own window or image."""
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    windows = Lengths.of(keywords["cu_seq_lens_q"].diff().tolist(), query.device)
+    return _kernel_for(query)(query, key, value, windows, windows, keywords["scaling"], causal=False)[None], None
+
+
 AttentionInterface.register(DELEGATED, _delegate)
+AttentionInterface.register(WINDOWED, _in_windows)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,14 +60,17 @@ class BranchAttention:
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         key, value = key.index_select(0, self._key_index), value.index_select(0, self._key_index)
-        kernel = flash_attention if query.is_cuda and query.dtype == torch.bfloat16 else looped_attention
-        return kernel(query, key, value, self._queries, self._keys, scale)
+        return _kernel_for(query)(query, key, value, self._queries, self._keys, scale)
+
+
+def _kernel_for(query: Tensor) -> Callable[..., Tensor]:
+    return flash_attention if query.is_cuda and query.dtype == torch.bfloat16 else looped_attention
 
 
 def looped_attention(
-    query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, scale: float
+    query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, scale: float, causal: bool = True
 ) -> Tensor:
-    """Causal attention, aligned at each sequence's end, on any device. Neighbours of one shape share a call."""
+    """On any device. Causal masks are aligned at each sequence's end. Neighbours of one shape share a call."""
     runs = [(len(list(run)), *shape) for shape, run in groupby(zip(queries.each, keys.each, strict=True))]
     counts, query_sizes, key_sizes = zip(
         *((count, count * own, count * seen) for count, own, seen in runs), strict=True
@@ -68,26 +80,30 @@ def looped_attention(
         counts, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True
     ):
         q, k, v = (piece.unflatten(0, (count, -1)).transpose(1, 2) for piece in pieces)
-        prefix = k.shape[2] - q.shape[2]
+        prefix = k.shape[2] - q.shape[2] if causal else 0
         mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(prefix) if prefix else None
-        output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not prefix, scale=scale, enable_gqa=True)
+        output = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=causal and not prefix, scale=scale, enable_gqa=True
+        )
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
 
 
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, scale: float) -> Tensor:
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, scale: float, causal: bool = True
+) -> Tensor:
     """The same in one FlashAttention call: flash-attn's when it is installed, else torch's."""
     layout = (queries.offsets, keys.offsets, max(queries.each), max(keys.each))
     if _has_flash_attn():
         from flash_attn import flash_attn_varlen_func
 
-        return flash_attn_varlen_func(query, key, value, *layout, softmax_scale=scale, causal=True)
+        return flash_attn_varlen_func(query, key, value, *layout, softmax_scale=scale, causal=causal)
 
     from torch.nn.attention.varlen import varlen_attn
 
     # torch 2.11 has no `enable_gqa`.
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-    output = varlen_attn(query.contiguous(), key, value, *layout, scale=scale, window_size=(-1, 0))
+    output = varlen_attn(query.contiguous(), key, value, *layout, scale=scale, window_size=(-1, 0 if causal else -1))
     assert isinstance(output, Tensor)
     return output
 

@@ -11,6 +11,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from vlm_rl.errors import BadRow, UserError
+from vlm_rl.models.attention import DELEGATED
 from vlm_rl.models.chat import Chat
 from vlm_rl.types import Message, Observation, Prompt, PromptImage, images_in
 
@@ -55,6 +56,13 @@ class ModelFamily(ABC):
         self.end_of_turn_id = ends[0]
         self.stop_ids = frozenset(ends)
 
+    @property
+    def kv_shape(self) -> tuple[int, int, int]:
+        """Of one token's keys: layers, heads and head size."""
+        config = self.text_config
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return config.num_hidden_layers, config.num_key_value_heads, head_size
+
     def render(self, messages: Observation) -> Prompt:
         return _with_digests(self._tokens(messages, opening=True))
 
@@ -95,6 +103,9 @@ class FastFamily(ModelFamily):
     """A family whose decoder can run on packs. Its layouts follow from an image's size alone."""
 
     cpu_batch_tokens = 1  # in one call of `encode_images`. Alone, an image's activations may fit the CPU's cache
+
+    def take_over_attention(self, model: Any) -> None:
+        model.set_attn_implementation({"text_config": DELEGATED})
 
     def tokenize(self, text: str, images: Sequence[PromptImage], opening: bool) -> list[int]:
         placeholder = self.chat.tokenizer.convert_ids_to_tokens(self.image_token_id)

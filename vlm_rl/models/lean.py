@@ -7,49 +7,63 @@ transformers' layers in fewer operations, on the very same weights.
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vlm_rl.models.attention import Attend
+from vlm_rl.models.few_rows import Projection, rms_norm
+from vlm_rl.models.policy import FastPolicy
 
 
-def decode_one_token(decoder: Any, hidden: Tensor, rotary: tuple[Tensor, Tensor], attend: Attend) -> Tensor:
-    """[sequences, hidden] in and out."""
-    rows, size = len(hidden), rotary[0].shape[-1]
-    cos, sin = (part.reshape(-1, rows, 1, size)[0] for part in rotary)  # a text token's M-RoPE axes are all equal
-    sin = torch.cat([-sin[..., : size // 2], sin[..., size // 2 :]], dim=-1)
-    for depth, layer in enumerate(decoder.layers):
-        attention, mlp = layer.self_attn, layer.mlp
-        normed = _norm(layer.input_layernorm, hidden)
-        query, key, value = (
-            _project(linear, normed).view(rows, -1, size)
-            for linear in (attention.q_proj, attention.k_proj, attention.v_proj)
+class LeanDecoder:
+    """Stands in for a policy's `read_next` and `logits`, for as long as its weights stay where they are."""
+
+    def __init__(self, policy: FastPolicy) -> None:
+        self._family, self._decoder = policy.family, policy.model.get_decoder()
+        self._embed, self._head = (
+            policy.model.get_input_embeddings(),
+            Projection([policy.model.get_output_embeddings()]),
         )
-        if "q_norm" in attention._modules:
-            query, key = _norm(attention.q_norm, query), _norm(attention.k_norm, key)
-        both = torch.cat([query, key], dim=1)
-        both = torch.addcmul(both * cos, both.roll(size // 2, -1), sin)
-        query, key = both.split_with_sizes([query.shape[1], key.shape[1]], dim=1)
-        hidden = hidden + _project(attention.o_proj, attend(depth, query, key, value, attention.scaling).flatten(1))
-        normed = _norm(layer.post_attention_layernorm, hidden)
-        if "gate_proj" in mlp._modules:
-            gated = mlp.act_fn.forward(_project(mlp.gate_proj, normed)).mul_(_project(mlp.up_proj, normed))
-            hidden += _project(mlp.down_proj, gated)
-        else:
-            hidden += mlp(normed[None])[0]
-    return decoder.norm(hidden[None])[0]
+        self._layers = [_Layer(layer) for layer in self._decoder.layers]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden).float()
+
+    def read_next(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        hidden = self._embed(token_ids)
+        rotary = self._decoder.rotary_emb(hidden[None], self._family.rotary_input(positions[None]))
+        size = rotary[0].shape[-1]
+        cos, sin = (
+            part.reshape(-1, len(hidden), 1, size)[0] for part in rotary
+        )  # a text token's M-RoPE axes are equal
+        sin = torch.cat([-sin[..., : size // 2], sin[..., size // 2 :]], dim=-1)
+        for depth, layer in enumerate(self._layers):
+            hidden = layer.feed_forward(layer.attend(hidden, cos, sin, attend, depth))
+        return self._decoder.norm(hidden[None])[0]
 
 
-def few_rows_product(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T`. Asked this way round, BLAS streams the weights instead of repacking them first."""
-    return torch.mm(weight, rows.t()).t()
+class _Layer:
+    def __init__(self, layer: Any) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self._qkv = Projection([attention.q_proj, attention.k_proj, attention.v_proj], layer.input_layernorm)
+        self._out, self._scale = Projection([attention.o_proj]), attention.scaling
+        self._heads = [linear.out_features // attention.head_dim for linear in (attention.q_proj, attention.k_proj)]
+        self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
+        self._mlp, self._mlp_norm, self._is_dense = mlp, layer.post_attention_layernorm, hasattr(mlp, "gate_proj")
+        if self._is_dense:
+            self._gate_up = Projection([mlp.gate_proj, mlp.up_proj], self._mlp_norm)
+            self._activation, self._down = mlp.act_fn.forward, Projection([mlp.down_proj])
 
+    def attend(self, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Attend, depth: int) -> Tensor:
+        size = cos.shape[-1]
+        heads = self._qkv(hidden).view(len(hidden), -1, size)
+        rotated, value = heads.split_with_sizes([sum(self._heads), self._heads[1]], dim=1)
+        if self._head_norms:
+            rotated = torch.cat(list(map(rms_norm, self._head_norms, rotated.split(self._heads, dim=1))), dim=1)
+        query, key = torch.addcmul(rotated * cos, rotated.roll(size // 2, -1), sin).split_with_sizes(self._heads, dim=1)
+        return self._out(attend(depth, query, key, value, self._scale).flatten(1), hidden)
 
-def _project(linear: nn.Module, rows: Tensor) -> Tensor:
-    if type(linear) is not nn.Linear or len(rows) == 1:  # it has adapters, or there is nothing to repack for
-        return linear.forward(rows)
-    product = few_rows_product(rows, linear.weight)
-    return product if linear.bias is None else product.add_(linear.bias)
-
-
-def _norm(norm: Any, hidden: Tensor) -> Tensor:
-    return torch.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        if not self._is_dense:
+            return hidden + self._mlp(rms_norm(self._mlp_norm, hidden)[None])[0]
+        gate, up = self._gate_up(hidden).chunk(2, dim=1)
+        return self._down(self._activation(gate).mul_(up), hidden)

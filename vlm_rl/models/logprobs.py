@@ -8,6 +8,7 @@ from torch import Tensor
 # Elements of the tokens x vocabulary matrix held at once.
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 27}
 _HEAD_SLICE = 1 << 14
+_CACHED_ELEMENTS = 1 << 19
 # Finite, so that a banned token's 0 x log 0 is 0.
 _BANNED = -1e9
 
@@ -47,7 +48,14 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
 
 def _log_softmax(hidden: Tensor, weight: Tensor, bias: Tensor, temperature: float) -> Tensor:
     logits = float_matmul(hidden, weight.T)
-    return torch.add(bias, logits, alpha=1 / temperature, out=logits).log_softmax(-1)
+    for part in _parts(logits):
+        torch.log_softmax(torch.add(bias, part, alpha=1 / temperature), -1, out=part)
+    return logits
+
+
+def _parts(matrix: Tensor) -> tuple[Tensor, ...]:
+    """Rows to work on at a time. On a CPU they fit its cache, and no second matrix is allocated."""
+    return matrix.split(max(1, _CACHED_ELEMENTS // matrix.shape[1])) if matrix.is_cpu else (matrix,)
 
 
 class _Chunked(torch.autograd.Function):
@@ -60,7 +68,7 @@ class _Chunked(torch.autograd.Function):
             rows = slice(start, start + chunk)
             log_p = _log_softmax(hidden[rows], weight, bias, temperature)
             logprobs[rows] = log_p.gather(1, targets[rows, None])[:, 0]
-            entropy[rows] = -log_p.exp().mul_(log_p).sum(-1)
+            entropy[rows] = -torch.cat([part.exp().mul_(part).sum(-1) for part in _parts(log_p)])
         # The last chunk is in memory anyway, so it is not computed again.
         context.save_for_backward(hidden, weight, bias, targets, entropy, log_p)
         context.temperature, context.chunk = temperature, chunk
@@ -83,7 +91,7 @@ class _Chunked(torch.autograd.Function):
             factor = -upstream
             if entropy_grad is not None:
                 factor = (log_p + entropy[rows, None]).mul_(entropy_grad[rows, None] / -temperature).sub_(upstream)
-            logit_grad = log_p.exp().mul_(factor).scatter_add_(1, targets[rows, None], upstream).to(hidden.dtype)
+            logit_grad = log_p.exp_().mul_(factor).scatter_add_(1, targets[rows, None], upstream).to(hidden.dtype)
             del log_p, factor
             hidden_grad[rows] = logit_grad @ weight
             if context.needs_input_grad[1]:

@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vlm_rl.batching import runs_that_fit
-from vlm_rl.models.attention import DELEGATED, Attend, BranchAttention
+from vlm_rl.models.attention import Attend, BranchAttention
 from vlm_rl.models.family import FastFamily, ModelFamily
-from vlm_rl.models.lean import decode_one_token, few_rows_product
 from vlm_rl.models.logprobs import float_matmul, logprobs_and_entropy, vocabulary_bias
 from vlm_rl.models.packing import Pack, Tree, pack
 from vlm_rl.models.parts import lora_switched_off, vision_parameters
@@ -109,7 +108,7 @@ class FastPolicy(Policy):
 
     def __init__(self, model: Any, family: FastFamily, with_values: bool, vision_cache: VisionCache) -> None:
         super().__init__(model, family, with_values, vision_cache)
-        model.set_attn_implementation({"text_config": DELEGATED})
+        family.take_over_attention(model)
 
     def forward(self, bundles: Sequence[Bundle], temperature: float) -> Scores:
         packed = pack(trees_of(bundles), self.family, self.device)
@@ -134,16 +133,10 @@ class FastPolicy(Policy):
 
     def read_next(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The last hidden states of one new token for each sequence being decoded."""
-        hidden = self.model.get_input_embeddings()(token_ids)
-        if hidden.is_cuda:
-            return self._decode(hidden, positions[None], attend)
-        decoder = self.model.get_decoder()
-        rotary = decoder.rotary_emb(hidden[None], self.family.rotary_input(positions[None]))
-        return decode_one_token(decoder, hidden, rotary, attend)
+        return self._decode(self.model.get_input_embeddings()(token_ids), positions[None], attend)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        head = self.model.get_output_embeddings().weight
-        return float_matmul(hidden, head.T) if head.is_cuda else few_rows_product(hidden, head).float().contiguous()
+        return float_matmul(hidden, self.model.get_output_embeddings().weight.T)
 
     def image_features(self, images: Sequence[PromptImage]) -> list[Tensor]:
         if self.trains_vision and torch.is_grad_enabled():

@@ -1,5 +1,6 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL (dense and MoE): images at their own size, M-RoPE and DeepStack."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from vlm_rl.errors import UserError
+from vlm_rl.models.attention import WINDOWED
 from vlm_rl.models.family import FastFamily
 from vlm_rl.types import Prompt, PromptImage
 
@@ -21,6 +23,13 @@ class QwenVL(FastFamily):
     @property
     def _token_side(self) -> int:
         return self.image_processor.patch_size * self.image_processor.merge_size
+
+    def take_over_attention(self, model: Any) -> None:
+        super().take_over_attention(model)
+        config = copy.copy(model.model.visual.config)  # transformers would refuse to build a model with this name
+        config._attn_implementation = WINDOWED
+        for block in model.model.visual.blocks:
+            block.attn.config = config
 
     def limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
         if max_pixels is not None and max_pixels < self._token_side**2:

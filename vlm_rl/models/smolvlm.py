@@ -59,7 +59,8 @@ class SmolVLM(FastFamily):
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # PIL resizes without the GIL
             tiles = list(pool.map(self._tiles, images))
         tower = model.model.vision_model
-        pixels = torch.cat(tiles).to(tower.embeddings.patch_embedding.weight)
+        # Channels last, or the patches come out transposed and every layer pays for it.
+        pixels = torch.cat(tiles).to(tower.embeddings.patch_embedding.weight, memory_format=torch.channels_last)
         # On a CPU, tiles run fastest alone, while their activations fit its cache.
         patches = [
             tower(pixel_values=part).last_hidden_state for part in pixels.split(len(pixels) if pixels.is_cuda else 1)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlm_rl.batching import runs_that_fit
 from vlm_rl.models.attention import BranchAttention
+from vlm_rl.models.lean import LeanDecoder
 from vlm_rl.models.packing import Tree, pack
 from vlm_rl.models.policy import FastPolicy
 from vlm_rl.models.weights import WeightSource, refresh
@@ -79,8 +80,7 @@ class EmbeddedEngine(Engine):
         self._policy = policy
         self._device = policy.device
         config = policy.family.text_config
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self._kv_shape = (config.num_hidden_layers, config.num_key_value_heads, head_size)
+        self._kv_shape = policy.family.kv_shape
         self._like = policy.model.get_input_embeddings().weight
         on_gpu = self._device.type == "cuda"
         default_bytes = torch.cuda.get_device_properties(self._device).total_memory // 4 if on_gpu else 4 << 30
@@ -149,10 +149,11 @@ class EmbeddedEngine(Engine):
     def _decode(self, batch: _Batch, replies: _Replies, sampling: SamplingSettings) -> _Batch | None:
         """Add a stretch of tokens, during which no shape grows. Returns the sequences that have not ended."""
         policy, cache, kind = self._policy, batch.cache, self._device.type
+        decoder = LeanDecoder(policy) if kind == "cpu" else policy
 
         def read_next(tokens: Tensor, positions: Tensor) -> Tensor:
             cache.begin_token()
-            hidden = policy.read_next(tokens, positions, cache)
+            hidden = decoder.read_next(tokens, positions, cache)
             cache.end_token()
             return hidden
 
@@ -161,7 +162,7 @@ class EmbeddedEngine(Engine):
         cache.make_room(stretch)
         for count in range(1, stretch + 1):
             draws = replies.next_draws(batch.rows)
-            tokens, logprobs = choose_tokens(policy.logits(batch.hidden), policy.bias, draws, sampling)
+            tokens, logprobs = choose_tokens(decoder.logits(batch.hidden), policy.bias, draws, sampling)
             replies.add(batch.rows, tokens, logprobs, (tokens[:, None] == self._stop_ids).any(1))
             if count == stretch or count % _LOOK_INTERVAL[kind] == 0:
                 going = replies.going(batch.rows)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vlm_rl.models import native
 from vlm_rl.models.attention import Attend
 from vlm_rl.models.logprobs import float_matmul
 from vlm_rl.models.packing import Span
@@ -106,6 +107,25 @@ class GroupCache:
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         prompt, own = self.prompts[layer], self.own[layer]
+        if own.shape[-1] % 16 or not native.takes(prompt, own) or query.dtype != own.dtype:
+            return self._attend_by_torch(prompt, own, query, key, value, scale)
+        output = query.new_empty(query.shape)
+        stored = (
+            prompt,
+            prompt.shape[3],
+            self._prompt_unused,
+            own,
+            *own.shape[1:],
+            self._group,
+            self._seat,
+            self._length,
+        )
+        native.call("attend", scale, *stored, query, *query.shape[:2], key, value, output)
+        return output
+
+    def _attend_by_torch(
+        self, prompt: Tensor, own: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
         _, groups, heads, seats, places, size = own.shape
         own[:, self._group, :, self._seat, self._length] = torch.stack([key, value], dim=1)
         grid = (groups, heads, seats, query.shape[1] // heads)
