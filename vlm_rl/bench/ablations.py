@@ -60,4 +60,5 @@ ABLATIONS: dict[str, Callable[[Trainer], AbstractContextManager]] = {
     "features kept from sampling to training": _no_kept_features,
     "old log-probs from the update's own pass": _a_scoring_pass,
     "lean decoding (on a GPU: CUDA graphs)": _stock_decoding,
+    "compiled kernels (a GPU has none)": lambda _: patch("vlm_rl.models.native.library", lambda: None),
 }

@@ -17,7 +17,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     side = 8192 if device.type == "cuda" else 2048
     left, right, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))
     seconds = []
-    for _ in range(8):
+    for _ in range(5):
         start = perf_counter()
         torch.mm(left, right, out=out)[0, 0].item()
         seconds.append(perf_counter() - start)

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from vlm_rl.bench.ablations import ABLATIONS
-from vlm_rl.bench.limit import matmul_rate, needed_flops
+from vlm_rl.bench.limit import needed_flops
 from vlm_rl.bench.workload import NEW, QUESTION, SEEN, Workload
 from vlm_rl.build import build_trainer
 from vlm_rl.config import compose
@@ -79,8 +79,7 @@ def run(work: Workload, folder: Path, ready: Callable[[], None], step_done: Call
     trainer = build_trainer(settings, tasks, tasks.open("train"), None, loader_for(work, settings))
     policy, limits = trainer.backend.policy, {}
     if isinstance(policy, FastPolicy) and not work.learnable:
-        rate = matmul_rate(policy.device, policy.model.dtype)
-        limits = {kind: {"flop_rate": rate, **flops} for kind, flops in needed_flops(policy, work, rows[0][0]).items()}
+        limits = needed_flops(policy, work, rows[0][0])
 
     class Log(RunLog):
         def log_step(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:

@@ -5,6 +5,7 @@ import multiprocessing
 import resource
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -12,7 +13,7 @@ from time import perf_counter
 from typing import Any
 
 from vlm_rl.allocator import tune_allocator
-from vlm_rl.bench.workload import Workload
+from vlm_rl.bench.workload import NEW, SEEN, Workload
 from vlm_rl.errors import UserError, exit_on_user_error
 from vlm_rl.types import Metrics
 
@@ -21,7 +22,10 @@ MODULES = {"vlm_rl": "vlm_rl.bench.ours", "TRL": "vlm_rl.bench.trl_side"}
 Turn = tuple[str, str]  # a side, and the kind of step
 
 
-def take_turns(work: Workload, turns: list[Turn], folder: Path) -> dict[Turn, list[Metrics]]:
+def take_turns(
+    work: Workload, turns: list[Turn], folder: Path, flop_rate: Callable[[], float] = float
+) -> dict[Turn, list[Metrics]]:
+    """A shared machine's speed drifts, so `flop_rate` is asked just before and after each of our timed steps."""
     context = multiprocessing.get_context("spawn")
     pipes: dict[str, Connection] = {}
     workers: list[Any] = []
@@ -35,8 +39,11 @@ def take_turns(work: Workload, turns: list[Turn], folder: Path) -> dict[Turn, li
                     workers.append(context.Process(target=_work, args=(side, own, folder / side, theirs)))
                     workers[-1].start()
                     theirs.close()
+                    pipes[side].recv()  # it has loaded
+                rate = flop_rate if side == "vlm_rl" and kind in (NEW, SEEN) else float
+                before = rate()
                 pipes[side].send("go")
-                steps[side, kind].append(pipes[side].recv())
+                steps[side, kind].append({**pipes[side].recv(), "flop_rate": (before + rate()) / 2})
             except (EOFError, OSError):
                 raise UserError(f"the {side} side failed: see its error above, or else memory ran out") from None
             print(f"{side}, {kind}: {steps[side, kind][-1]['seconds']:.2f} s", file=sys.stderr)
@@ -74,6 +81,10 @@ def _work(side: str, work: Workload, folder: Path, pipe: Connection) -> None:
         pipe.send({**metrics, "seconds": perf_counter() - start, "peak_bytes": peak})
         wait_for_turn()
 
+    def ready() -> None:
+        pipe.send({})
+        wait_for_turn()
+
     folder.mkdir()
     with exit_on_user_error():
-        importlib.import_module(MODULES[side]).run(work, folder, wait_for_turn, step_done)
+        importlib.import_module(MODULES[side]).run(work, folder, ready, step_done)

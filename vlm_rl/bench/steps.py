@@ -1,10 +1,14 @@
 """The GRPO step: whose turn it is, and the table of results."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 
+import torch
+
 from vlm_rl.bench.ablations import ABLATIONS
+from vlm_rl.bench.limit import matmul_rate
 from vlm_rl.bench.sides import Turn, take_turns
 from vlm_rl.bench.workload import NEW, SEEN, WARM_UP, Workload
 from vlm_rl.types import Metrics
@@ -18,7 +22,9 @@ def compare_steps(work: Workload, parts: list[str], steps: int, warm_up: int, tr
     turns += [("vlm_rl", name) for name in ABLATIONS if "ablations" in parts]
     # Two models and their optimisers do not fit one GPU together, so there each side runs alone.
     sittings = [[turn for turn in turns if turn[0] == side] for side in sides] if work.device == "cuda" else [turns]
-    return _report({turn: one for some in sittings for turn, one in take_turns(work, some, folder).items()}, work)
+    rate = partial(matmul_rate, torch.device(work.device), getattr(torch, work.dtype))
+    results = {turn: one for some in sittings for turn, one in take_turns(work, some, folder, rate).items()}
+    return _report(results, work)
 
 
 def _report(results: dict[Turn, list[Metrics]], work: Workload) -> Iterator[str]:
@@ -40,10 +46,14 @@ def _report(results: dict[Turn, list[Metrics]], work: Workload) -> Iterator[str]
         yield f"{kind}: " + ", ".join(f"{name} {seconds:.2f} s" for name, seconds in phases.items())
         if theirs:
             yield f"  {theirs['seconds'] / ours['seconds']:.1f}x as fast as TRL"
-        if rate := ours.get("flop_rate"):
+        if "flops" in ours:
+            steps = results[side, kind]
+            shares = [step["flops"] / step["flop_rate"] / step["seconds"] for step in steps]
+            update = median(step["update_flops"] / step["flop_rate"] / step["time/update"] for step in steps)
+            rates = ", ".join(f"{step['flop_rate'] / 1e9:,.0f}" for step in steps)
             yield (
-                f"  {ours['flops'] / rate / ours['seconds']:.0%} of the limit: {ours['flops'] / 1e9:,.0f} GFLOP at "
-                f"{rate / 1e9:,.0f} GFLOP/s. The update alone: {ours['update_flops'] / rate / ours['time/update']:.0%}"
+                f"  {median(shares):.0%} of the limit ({min(shares):.0%} to {max(shares):.0%}): "
+                f"{ours['flops'] / 1e9:,.0f} GFLOP at {rates} GFLOP/s. The update alone: {update:.0%}"
             )
     ours = medians["vlm_rl", NEW]
     yield f"Sampler and trainer log-probs differ by {ours['parity/logprob_mean_abs']:.1e} on average."
