@@ -1,17 +1,18 @@
-"""Replacements for layers' forward methods: liger-kernel's fused ones, and recomputation."""
+"""Replacements for layers' forward methods: fused ones, and recomputation."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 def use_fused_kernels(decoder: nn.Module) -> None:
-    """Fuse the decoder's RMS norms and SwiGLU activations. CUDA only."""
+    """Fuse the decoder's RMS norms and SwiGLU activations. On a GPU that takes liger-kernel."""
     module: Any
     for module in decoder.modules():
         if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
@@ -21,15 +22,55 @@ def use_fused_kernels(decoder: nn.Module) -> None:
 
 
 def _fused_rms_norm(norm: Any, hidden: Tensor) -> Tensor:
+    if hidden.is_cpu:
+        return _RmsNorm.apply(hidden, norm.weight, norm.variance_epsilon)
     from liger_kernel.transformers.functional import liger_rms_norm
 
     return liger_rms_norm(hidden, norm.weight, norm.variance_epsilon, in_place=False)
 
 
 def _fused_mlp(mlp: Any, hidden: Tensor) -> Tensor:
+    if hidden.is_cpu:
+        return mlp.down_proj(_SwiGlu.apply(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
     from liger_kernel.transformers.functional import liger_swiglu
 
     return mlp.down_proj(liger_swiglu(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
+
+
+class _RmsNorm(torch.autograd.Function):
+    """Keeps only its input for the backward pass, which borrows layer norm's single kernel."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = (
+            torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        )
+        context.save_for_backward(hidden, weight, scale)
+        return (hidden * scale).mul_(weight)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        hidden, weight, scale = context.saved_tensors
+        grad, wanted = grad.contiguous(), [True, context.needs_input_grad[1], False]
+        hidden_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, hidden, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        # Layer norm takes away the gradient's mean, since it centres its input.
+        return hidden_grad.add_((grad @ weight)[..., None] * scale / len(weight)), weight_grad, None
+
+
+class _SwiGlu(torch.autograd.Function):
+    """Computes the activation again in the backward pass, instead of keeping it."""
+
+    @staticmethod
+    def forward(context: Any, gate: Tensor, up: Tensor) -> Tensor:
+        context.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = context.saved_tensors
+        return torch.ops.aten.silu_backward(grad, gate).mul_(up), F.silu(gate).mul_(grad)
 
 
 def recompute_layers(model: nn.Module) -> None:

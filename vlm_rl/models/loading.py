@@ -147,8 +147,8 @@ class ModelLoader:
                 raise UserError("the plain path keeps no image features: set model.vision_cache_dir=null")
             return PlainPolicy(model, self.family, with_values, VisionCache(0))
         assert isinstance(self.family, FastFamily)
-        if settings.fused_kernels and self.device.type == "cuda":
-            if find_spec("liger_kernel"):
+        if settings.fused_kernels and (self.device.type == "cuda" or model.dtype == torch.float32):
+            if self.device.type == "cpu" or find_spec("liger_kernel"):
                 use_fused_kernels(model.get_decoder())
             else:
                 log.warning(
