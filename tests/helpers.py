@@ -40,7 +40,8 @@ def mixed_rows():
 
 
 def load_policy(folder, with_values=False, rank=0, random_adapters=True, **settings):
-    settings = {"device": "cpu", "dtype": "float32", "fused_kernels": False, "lora": LoraSettings(rank), **settings}
+    settings = {"device": "cpu", "dtype": "float32", "lora": LoraSettings(rank), **settings}
+    settings.setdefault("fused_kernels", settings["device"] == "cpu")  # liger-kernel has a test of its own
     torch.manual_seed(0)
     policy = ModelLoader(ModelSettings(path=str(folder), **settings)).load_policy(with_values)
     with torch.no_grad():  # these start at zero, where they would show nothing

@@ -32,7 +32,7 @@ class ModelSettings:
     lora: LoraSettings = field(default_factory=LoraSettings)
     max_pixels: int | None = None
     min_pixels: int | None = None
-    fused_kernels: bool = True  # on CUDA, when liger-kernel is installed
+    fused_kernels: bool = True  # on a GPU, they need liger-kernel
     vision_cache_mb: int = 1024
     vision_cache_dir: str | None = None
 
