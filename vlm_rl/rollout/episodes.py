@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress, groupby
 from typing import Any
 
 from vlm_rl.background import in_background
@@ -36,7 +37,7 @@ class _Playing:
         return self.episode.branch + self.observation
 
 
-_Respond = Callable[[list[list[_Playing]]], list[list[Completion]]]
+_Respond = Callable[[list[_Playing]], list[Completion]]
 
 
 class Rollout:
@@ -79,7 +80,7 @@ class Rollout:
             # Not cut to `max_new_tokens`: half a demonstration would teach the model never to stop.
             return Completion(self._family.render_reply(replies[turn])[: self._room(playing)], ())
 
-        return self._run(tasks, 1, lambda waiting: [list(map(script, members)) for members in waiting])
+        return self._run(tasks, 1, lambda waiting: list(map(script, waiting)))
 
     def _costs(self, tasks: Sequence[Task], group_size: int) -> list[int]:
         """In tokens. The replies' lengths are not known yet, so each counts as the longest."""
@@ -89,20 +90,20 @@ class Rollout:
                 costs[index] += self._family.count_tokens(task.row.messages)
         return costs
 
-    def _sample(self, waiting: list[list[_Playing]]) -> list[list[Completion]]:
-        requests = [Request(members[0].group.prompt, list(map(self._fork, members))) for members in waiting]
-        return self.engine.generate(requests, self._sampling)
+    def _sample(self, waiting: list[_Playing]) -> list[Completion]:
+        by_group = groupby(waiting, lambda playing: playing.group)
+        requests = [Request(group.prompt, list(map(self._fork, members))) for group, members in by_group]
+        return [completion for forks in self.engine.generate(requests, self._sampling) for completion in forks]
 
     def _run(self, tasks: Sequence[Task], group_size: int, respond: _Respond) -> list[Group]:
-        waiting = [self._open(task, group_size) for task in tasks]
-        groups = [members[0].group for members in waiting]
+        waiting = [playing for task in tasks for playing in self._open(task, group_size)]
+        groups = [playing.group for playing in waiting[::group_size]]
         while waiting:
-            everyone = [playing for members in waiting for playing in members]
-            completions = [completion for group in respond(waiting) for completion in group]
+            completions = respond(waiting)
             replies = [self._reply(completion) for completion in completions]
-            transitions = self._step_envs(everyone, replies)
-            going = iter(list(map(self._record, everyone, replies, completions, transitions)))
-            waiting = [kept for members in waiting if (kept := [playing for playing in members if next(going)])]
+            transitions = self._step_envs(waiting, replies)
+            goes_on = list(map(self._record, waiting, replies, completions, transitions))
+            waiting = list(compress(waiting, goes_on))
         return groups
 
     def _open(self, task: Task, group_size: int) -> list[_Playing]:
@@ -130,15 +131,16 @@ class Rollout:
         said = completion.token_ids if truncated else completion.token_ids[:-1]
         return Reply(self._family.chat.decode(said).strip(), completion.token_ids, truncated)
 
-    def _step_envs(self, everyone: list[_Playing], replies: list[Reply]) -> list[Transition]:
+    def _step_envs(self, waiting: list[_Playing], replies: list[Reply]) -> list[Transition]:
+        def step(env: BaseEnv, index: int) -> tuple[int, Transition]:
+            return index, step_env(env, waiting[index].state, replies[index])
+
         transitions: dict[int, Transition] = {}
         for name, env in self._envs.items():
-            own = [index for index, playing in enumerate(everyone) if playing.group.task.env == name]
-            arguments = ([env] * len(own), [everyone[index].state for index in own], [replies[index] for index in own])
+            own = [index for index, playing in enumerate(waiting) if playing.group.task.env == name]
             with ThreadPoolExecutor(env.concurrency) as pool:
-                results = (pool.map if env.concurrency > 1 else map)(step_env, *arguments)
-                transitions.update(zip(own, results, strict=True))
-        return [transitions[index] for index in range(len(everyone))]
+                transitions.update((pool.map if env.concurrency > 1 else map)(partial(step, env), own))
+        return [transitions[index] for index in range(len(waiting))]
 
     def _record(self, playing: _Playing, reply: Reply, completion: Completion, transition: Transition) -> bool:
         """Add the turn to its episode, and say whether the episode goes on."""
