@@ -10,6 +10,7 @@ import pytest
 
 from tests.envs.helpers import make_task
 from tests.helpers import train_colours
+from vlm_rl.distributed import rank
 from vlm_rl.envs import BaseEnv
 from vlm_rl.envs.stepping import reset_env, step_env
 from vlm_rl.errors import BadRow, UserError
@@ -132,3 +133,13 @@ def test_a_failed_reset_is_named_before_training_and_later_costs_its_group(tiny,
     episodes = pq.read_table(tmp_path / "run/episodes").to_pylist()
     assert {(one["index"], one["reward"] is None) for one in episodes} == {(0, False), (1, True), (2, True), (3, False)}
     assert all(step["reward/failed"] == step["episodes/count"] / 2 for step in metrics)
+
+
+def fails_on_rank_one(reply, task):
+    return 1 / (1 - rank())
+
+
+def test_ranks_agree_on_a_demonstration_that_fails_on_one_of_them(tiny, tmp_path):
+    reward = f"env.rewards.colour._target_={HERE}.fails_on_rank_one"
+    [step] = train_colours(tiny("qwen2_vl"), tmp_path, reward, "algorithm=sft", "nproc=2", "trainer.total_steps=1")
+    assert (step["episodes/count"], step["reward/failed"]) == (2, 1) and step["grad_norm"] > 0

@@ -1,6 +1,10 @@
+from io import BytesIO
+
 import pytest
 import torch
+from PIL import Image
 
+from tests.data.samples import half_a_jpeg
 from tests.helpers import ask, load_policy, noise
 from tests.reference import Reference
 from vlm_rl.build import build_engine
@@ -102,3 +106,48 @@ def test_an_env_that_raises_costs_that_episode_alone(tiny):
     [group] = rollout_for(load_policy(tiny("qwen2_vl")), Faulty(), max_new_tokens=2).play(tasks(), 3)
     assert [episode.reward for episode in group.episodes] == [-1, None, 1]
     assert "ZeroDivisionError" in group.episodes[1].info["error"]
+
+
+@pytest.mark.parametrize(
+    ("image", "reason"),
+    [
+        (lambda: noise(56, 56).crop((9, 9, 9, 30)), "empty image, of 0 x 21"),
+        (lambda: Image.open(BytesIO(half_a_jpeg())), "truncated"),
+    ],
+    ids=["empty", "damaged"],
+)
+def test_an_image_that_no_model_can_read_costs_that_episode_alone(tiny, image, reason):
+    class Crops(ThreeTurns):
+        def reset(self, task):
+            return task.row.index, OPENING
+
+        def step(self, row, reply):
+            return row, image() if row else "Sure?", 1.0, reply.text == SCRIPT[1], {}
+
+    sound, failed = (g.episodes[0] for g in rollout_for(load_policy(tiny("qwen2_vl")), Crops()).demonstrate(tasks(2)))
+    assert (sound.reward, failed.reward) == (2, None) and reason in failed.info["error"]
+
+
+def test_an_opening_that_the_template_refuses_costs_its_group_alone(tiny):
+    class Misplaces(ThreeTurns):
+        def reset(self, task):
+            return 2, [Message("system", (noise(56, 56),)), "Look."] if task.row.index else OPENING
+
+    groups = rollout_for(load_policy(tiny("qwen3_vl")), Misplaces(), max_new_tokens=2).play(tasks(2), 2)
+    assert [episode.reward for group in groups for episode in group.episodes] == [0.25, 0.25, None, None]
+    assert "leaves out an image" in groups[1].episodes[0].info["error"]
+
+
+def test_a_demonstration_is_asked_for_once_and_its_failure_costs_that_episode_alone(tiny):
+    asked = []
+
+    class AsksATeacher(ThreeTurns):
+        def demonstrate(self, task):
+            asked.append(task.row.index)
+            if task.row.index == 1:
+                raise ConnectionError("the teacher is away")
+            return SCRIPT
+
+    groups = rollout_for(load_policy(tiny("qwen2_vl")), AsksATeacher()).demonstrate(tasks(3))
+    assert [group.episodes[0].reward for group in groups] == [0.75, None, 0.75] and asked == [0, 1, 2]
+    assert "AsksATeacher.demonstrate: ConnectionError" in groups[1].episodes[0].info["error"]

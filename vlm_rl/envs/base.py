@@ -17,7 +17,7 @@ class BaseEnv:
     """The episodes of a group fork from one `reset`, so `step` must not change the state it is given."""
 
     rewards = Rewards({})  # for subclasses that do not call this constructor
-    call_timeout: float | None = 600.0  # seconds for one `reset` or `step`; the config key of that name sets it
+    call_timeout: float | None = 600.0  # seconds for a call about one row; the config key of that name sets it
 
     def __init__(self, rewards: RewardsConfig | None = None) -> None:
         self.rewards = Rewards(rewards or {})
@@ -99,6 +99,10 @@ def _as_part(part: Any) -> str | Image.Image:
         return value
     if not isinstance(value, Image.Image):
         raise UserError(f"an env's observation holds {part!r:.100}: return text, PIL images or messages of them")
+    # A fault found here costs the episode. Found later, in the model's processor, it would end the run.
+    value.load()
+    if 0 in value.size:
+        raise ValueError(f"the observation holds an empty image, of {value.width} x {value.height} pixels")
     if value.mode == "RGB":
         return value
     # Dropping the alpha channel would turn a transparent background black.

@@ -4,7 +4,7 @@ import ctypes
 import logging
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass
 from threading import Thread, current_thread
@@ -37,10 +37,16 @@ def reset_env(env: BaseEnv, task: Task) -> tuple[Any, Observation]:
     try:
         state, observation = within_limit(env, lambda: env.reset(task))
         return state, as_observation(observation)
-    except UserError:
-        raise
     except (Exception, SystemExit) as error:
-        return FailedReset(_with_hint(f"{type(env).__name__}.reset: {describe_error(error)}")).opening
+        return FailedReset(_with_hint(_reason_or_raise(env, "reset", error))).opening
+
+
+def ideal_replies(env: BaseEnv, task: Task) -> Sequence[str] | FailedReset:
+    """`env.demonstrate`. If it raises or hangs, the episode cannot begin."""
+    try:
+        return within_limit(env, lambda: env.demonstrate(task))
+    except (Exception, SystemExit) as error:
+        return FailedReset(_with_hint(_reason_or_raise(env, "demonstrate", error)))
 
 
 def step_env(env: BaseEnv, state: Any, reply: Reply) -> Transition:
@@ -52,10 +58,8 @@ def step_env(env: BaseEnv, state: Any, reply: Reply) -> Transition:
         if reward is not None and not math.isfinite(reward := float(reward)):
             raise ValueError(f"the reward is {reward}")
         transition = Transition(state, as_observation(observation), reward, bool(done), dict(info or {}))
-    except UserError:
-        raise
     except (Exception, SystemExit) as error:
-        transition = Transition(state, (), None, True, {"error": f"{type(env).__name__}.step: {describe_error(error)}"})
+        transition = Transition(state, (), None, True, {"error": _reason_or_raise(env, "step", error)})
     if transition.reward is None and (reason := transition.info.get("error")):
         return transition._replace(info={**transition.info, "error": _with_hint(str(reason))})
     return transition
@@ -85,6 +89,13 @@ def within_limit(env: BaseEnv, call: Callable[[], Result]) -> Result:
     message = f"no answer within {env.call_timeout:g} s; if it needs longer, raise +env.call_timeout"
     log.warning(f"{type(env).__name__}: {message}")
     raise TimeoutError(message)
+
+
+def _reason_or_raise(env: BaseEnv, method: str, error: BaseException) -> str:
+    """A `UserError` is the env's way to stop the run. Any other costs an episode, for the reason returned."""
+    if isinstance(error, UserError):
+        raise error
+    return f"{type(env).__name__}.{method}: {describe_error(error)}"
 
 
 def _with_hint(reason: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from vlm_rl.background import in_background
 from vlm_rl.distributed import own_share, shared_map, world_size
 from vlm_rl.envs.base import BaseEnv
-from vlm_rl.envs.stepping import FailedReset, reset_env, step_env
+from vlm_rl.envs.stepping import FailedReset, ideal_replies, reset_env, step_env
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.family import ModelFamily
 from vlm_rl.models.weights import WeightSource
@@ -56,10 +56,9 @@ class Rollout:
         def play_own(own: list[Task]) -> list[Group]:
             return started.result() if started else self._run(own, group_size, self._sample)
 
-        known = [part for task in tasks for part in (task, *task.row.images)]
         while True:
             try:
-                return shared_map(play_own, tasks, self._costs(tasks, group_size), known)
+                return self._shared(play_own, tasks, group_size)
             except EngineDown as error:
                 self.engine.recover(error)
                 started = None
@@ -72,15 +71,16 @@ class Rollout:
     def demonstrate(self, tasks: Sequence[Task]) -> list[Group]:
         """One episode for each task, whose replies are the env's own ideal ones."""
 
-        def script(playing: _Playing) -> Completion:
-            task, turn = playing.group.task, len(playing.episode.turns)
-            replies = self._envs[task.env].demonstrate(task)
-            if turn >= len(replies):
-                raise UserError(f"row {task.row.index}: the env is not done after the replies that `demonstrate` gave")
-            # Not cut to `max_new_tokens`: half a demonstration would teach the model never to stop.
-            return Completion(self._family.render_reply(replies[turn])[: self._room(playing)], ())
+        def demonstrate_own(own: list[Task]) -> list[Group]:
+            scripts = {id(task): ideal_replies(self._envs[task.env], task) for task in own}
+            return self._run(own, 1, lambda waiting: [self._recite(p, scripts[id(p.group.task)]) for p in waiting])
 
-        return self._run(tasks, 1, lambda waiting: list(map(script, waiting)))
+        return self._shared(demonstrate_own, tasks, 1)
+
+    def _shared(self, run: Callable[[list[Task]], list[Group]], tasks: Sequence[Task], group_size: int) -> list[Group]:
+        """One rank runs each task, so that all get the same episodes even from an env that is not repeatable."""
+        known = [part for task in tasks for part in (task, *task.row.images)]
+        return shared_map(run, tasks, self._costs(tasks, group_size), known)
 
     def _costs(self, tasks: Sequence[Task], group_size: int) -> list[int]:
         """In tokens. The replies' lengths are not known yet, so each counts as the longest."""
@@ -95,6 +95,15 @@ class Rollout:
         requests = [Request(group.prompt, list(map(self._fork, members))) for group, members in by_group]
         return [completion for forks in self.engine.generate(requests, self._sampling) for completion in forks]
 
+    def _recite(self, playing: _Playing, replies: Sequence[str] | FailedReset) -> Completion:
+        if isinstance(replies, FailedReset):
+            playing.state, replies = replies, [""]
+        if (turn := len(playing.episode.turns)) >= len(replies):
+            row = playing.group.task.row.index
+            raise UserError(f"row {row}: the env is not done after the replies that `demonstrate` gave")
+        # Not cut to `max_new_tokens`: half a demonstration would teach the model never to stop.
+        return Completion(self._family.render_reply(replies[turn])[: self._room(playing)], ())
+
     def _run(self, tasks: Sequence[Task], group_size: int, respond: _Respond) -> list[Group]:
         waiting = [playing for task in tasks for playing in self._open(task, group_size)]
         groups = [playing.group for playing in waiting[::group_size]]
@@ -108,9 +117,12 @@ class Rollout:
 
     def _open(self, task: Task, group_size: int) -> list[_Playing]:
         state, messages = reset_env(self._envs[task.env], task)
-        prompt = self._family.render(messages)
-        if len(prompt) >= self._max_tokens:  # this reset need not give what the checked one gave
-            state, messages = FailedReset(f"the prompt's {len(prompt)} tokens leave no room for a reply").opening
+        try:
+            prompt = self._family.render(messages)
+            if len(prompt) >= self._max_tokens:
+                raise BadRow(f"the prompt's {len(prompt)} tokens leave no room for a reply")
+        except BadRow as error:  # this reset need not give what the checked one gave
+            state, messages = FailedReset(str(error)).opening
             prompt = self._family.render(messages)
         episodes = [Episode(policy_version=self.policy_version) for _ in range(group_size)]
         group = Group(task, prompt, episodes, text_of(messages))
