@@ -1,7 +1,3 @@
 # Synthetic: four signs a picture, and a question about each. Every crop is one more image to encode.
-defaults:
-  - parquet
-  - _self_
-
 train: drawn://zoom/train?rows=32
 val: drawn://zoom/val?rows=24
