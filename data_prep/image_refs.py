@@ -5,15 +5,14 @@ import os
 import struct
 import zlib
 from functools import lru_cache
-from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from PIL.Image import Image
 
-from vlm_rl.data.images import load_image, read_image_bytes
-from vlm_rl.data.references import is_inline, unwrap
+from vlm_rl.data.images import png_bytes
+from vlm_rl.data.references import is_inline, read_image_bytes, unwrap
 from vlm_rl.errors import BadRow, UserError
 
 from .source import Source
@@ -74,10 +73,7 @@ class ImageFinder:
             if is_inline(target):
                 return read_image_bytes(target)
             return self.named(os.path.join(folder, target), target)
-        if isinstance(target, Image):
-            load_image(target).save(buffer := BytesIO(), "PNG")
-            return buffer.getvalue()
-        return read_image_bytes(target)
+        return png_bytes(target) if isinstance(target, Image) else read_image_bytes(target)
 
     def _named(self, *names: str) -> ImageRef:
         """The first of these files that exists."""

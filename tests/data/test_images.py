@@ -8,8 +8,8 @@ import pytest
 from PIL import Image, ImageFile, ImageOps, JpegImagePlugin
 
 from tests.data.samples import encoded, half_a_jpeg, noise
-from vlm_rl.data.images import image_size, load_image, read_image_bytes
-from vlm_rl.data.references import is_inline
+from vlm_rl.data.images import image_size, load_image
+from vlm_rl.data.references import is_inline, read_image_bytes
 from vlm_rl.errors import BadRow
 
 

@@ -5,9 +5,11 @@ import pytest
 from PIL import ImageFile
 
 from tests.data.samples import encoded, half_a_jpeg, noise, record
+from vlm_rl.config import compose
 from vlm_rl.data import writer
 from vlm_rl.data.dataset import Dataset
-from vlm_rl.data.sampler import Route, Router, TaskSampler
+from vlm_rl.data.router import Route, Router
+from vlm_rl.data.sampler import TaskSampler
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.settings import DataSettings
 from vlm_rl.types import Stage
@@ -110,6 +112,7 @@ def test_every_batch_follows_the_weights_even_when_rows_are_skipped(make):
         ((*MIX, Route("zoom", 1, ("crops",))), "env 'zoom' has no rows"),
         ((*MIX, Route("zoom", 1, ("osv",))), "'geo' and 'zoom' both take"),
         ((MIX[0], Route("vqa", 0, ("clevr",))), "weight 0"),
+        ((MIX[0], Route("vqa", "1/3", ("clevr",))), "weight '1/3': give a number"),
     ],
 )
 def test_routes_that_do_not_fit_the_data_fail_up_front(make, routes, message):
@@ -136,13 +139,17 @@ def test_balancing_draws_rare_values_as_often_as_common_ones(make):
     [
         ({"balance_by": "country"}, r"data\.balance_by: .*extra_info\.country"),
         ({"balance_by": "extra_info"}, "plain values"),
-        ({"on_bad_row": "ignore"}, "error or skip"),
-        ({"check_rows": -2}, "-1 for all"),
     ],
 )
 def test_bad_settings_are_named(make, settings, message):
     with pytest.raises(UserError, match=message):
         make(MIXED, **settings)
+
+
+@pytest.mark.parametrize(("option", "message"), [("on_bad_row=ignore", "error, skip"), ("check_rows=-2", "least -1")])
+def test_values_that_the_sampler_does_not_know_never_reach_it(option, message):
+    with pytest.raises(UserError, match=message):
+        compose([f"data.{option}"])
 
 
 def test_priority_is_the_chance_of_being_taken(make):

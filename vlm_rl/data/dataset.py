@@ -1,7 +1,5 @@
 """Parquet files as one sequence of rows, read when asked for."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -11,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 from PIL import Image
@@ -21,10 +19,8 @@ from vlm_rl.data.parquet import ParquetFile
 from vlm_rl.data.prompts import build_messages
 from vlm_rl.data.sources import DRAWN, find_files
 from vlm_rl.errors import BadRow, UserError
+from vlm_rl.settings import DataSettings
 from vlm_rl.types import Row
-
-if TYPE_CHECKING:
-    from vlm_rl.settings import DataSettings
 
 _THREADS = 8  # downloads and decoders release the interpreter
 _IMAGE_COLUMN = re.compile(r"(image|img|photo|picture)s?(_?(url|path|file|bytes)s?)?", re.IGNORECASE)

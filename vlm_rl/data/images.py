@@ -11,8 +11,6 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from vlm_rl.data.references import describe, read_image_bytes, unwrap
 from vlm_rl.errors import BadRow
 
-__all__ = ["MAX_PIXELS", "image_size", "load_image", "read_image_bytes"]
-
 MAX_PIXELS = 300_000_000
 # Pillow's own limit, which also holds for crops, would refuse the 200 megapixels of a phone's camera.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
@@ -47,13 +45,18 @@ def image_size(reference: Any, base: str = "") -> tuple[int, int]:
         return (image.height, image.width) if sideways else image.size
 
 
+def png_bytes(image: Image.Image) -> bytes:
+    """The file that stores a PIL image, normalised."""
+    load_image(image).save(file := BytesIO(), "PNG")
+    return file.getvalue()
+
+
 @contextmanager
 def _opened(reference: Any, base: str) -> Iterator[tuple[Image.Image, bytes]]:
     if isinstance(given := unwrap(reference), Image.Image):
         yield given, b""
         return
     data = read_image_bytes(reference, base)
-    too_large = f"has more than {MAX_PIXELS:,} pixels: scale it down"
     try:
         image = Image.open(BytesIO(data))
         if image.format == "EPS":  # Pillow would run it through Ghostscript
@@ -62,7 +65,7 @@ def _opened(reference: Any, base: str) -> Iterator[tuple[Image.Image, bytes]]:
             raise Image.DecompressionBombError
         yield image, data
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise BadRow(f"{describe(reference)} {too_large}") from None
+        raise BadRow(f"{describe(reference)} has more than {MAX_PIXELS:,} pixels: scale it down") from None
     except UnidentifiedImageError:
         raise BadRow(f"{describe(reference)} is in no known format: save it as JPEG, PNG or WebP") from None
     except Exception as error:  # decoders raise many kinds

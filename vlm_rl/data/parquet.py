@@ -26,7 +26,7 @@ LARGE_GROUP_BYTES = 64 * 2**20
 LARGE_GROUP_ROWS = 16_384
 _BLOCK = 2**20
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 _copies_left = threading.Semaphore(256)  # each holds a file descriptor
 _one_large_group = threading.Lock()  # their pages can be hundreds of MB, and a copy has one file position
 
@@ -157,7 +157,7 @@ class ParquetFile:
         """The row group, streamed into small ones in a nameless file, and their starts. None if there is no room."""
         info = self._metadata.row_group(group)
         if not self._copies:
-            _log.warning(
+            log.warning(
                 f"{self.name} has a row group of {info.num_rows:,} rows and {info.total_byte_size >> 20:,} MB, "
                 "which each run has to read through; write it with a smaller row_group_size to start sooner"
             )

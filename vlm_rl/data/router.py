@@ -26,8 +26,8 @@ class Router:
     def __init__(self, dataset: Dataset, routes: Sequence[Route], allow_empty: bool = False) -> None:
         self.routes = tuple(routes)
         for route in routes:
-            if not 0 < route.weight < math.inf:
-                raise UserError(f"env {route.env!r} has weight {route.weight}: make it positive, or remove the env")
+            if not isinstance(route.weight, int | float) or not 0 < route.weight < math.inf:
+                raise UserError(f"env {route.env!r} has weight {route.weight!r}: give a number above 0, or remove it")
         self._route_of_row = np.zeros(len(dataset), np.int16) if len(routes) == 1 else self._route(dataset, allow_empty)
 
     def env_of(self, index: int) -> str:

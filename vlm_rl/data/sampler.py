@@ -1,10 +1,8 @@
 """The order of training tasks. It follows from the seed and two counters an env, so resuming is exact."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,18 +10,14 @@ from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Route, Router
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.seeds import derive_seed
+from vlm_rl.settings import DataSettings
 from vlm_rl.types import Row, Stage, Task
-
-if TYPE_CHECKING:
-    from vlm_rl.settings import DataSettings
-
-__all__ = ["EnvFault", "Route", "Router", "TaskSampler"]
 
 STATE_VERSION = 1
 MAX_TRIES = 1000  # rows in a row that are bad, or that `priority` turns down
 
 _FULL_TASK = Stage()
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class EnvFault(BadRow):
@@ -65,10 +59,6 @@ class TaskSampler:
         seed: int,
         check: Callable[[Task], None],
     ) -> None:
-        if settings.on_bad_row not in ("error", "skip"):
-            raise UserError(f"data.on_bad_row is {settings.on_bad_row!r}: set it to error or skip")
-        if settings.check_rows < -1:
-            raise UserError(f"data.check_rows is {settings.check_rows}: give a number of rows, or -1 for all")
         self.router = Router(dataset, routes)
         self._dataset, self._settings, self._seed, self._check = dataset, settings, seed, check
         values = _value_numbers(dataset, settings.balance_by) if settings.balance_by else None
@@ -121,10 +111,10 @@ class TaskSampler:
         self._tasks, self._positions = counts, positions
         return [tasks[slot] for slot in range(count)]
 
-    def check_sample(self, stage: Stage = _FULL_TASK) -> int:
+    def check_sample(self) -> int:
         """Check `data.check_rows` rows without decoding their images, and return how many were checked."""
         indexes = self._dataset.spread(self._settings.check_rows)
-        results = (self._checked(row, stage, self._seed) for row in self._dataset.rows(indexes, pixels=False))
+        results = (self._checked(row, _FULL_TASK, self._seed) for row in self._dataset.rows(indexes, pixels=False))
         # Only the text is kept: a traceback would hold on to the image's bytes.
         bad = {index: str(result) for index, result in zip(indexes, results, strict=True) if isinstance(result, BadRow)}
         all_bad = len(bad) == len(indexes) >= min(len(self._dataset), 32)
@@ -186,13 +176,13 @@ class TaskSampler:
             # Such a fault may be one rank's alone, so it must not change what is drawn.
             if not (running and isinstance(error, EnvFault)):
                 return BadRow(f"{self._dataset.locate(row.index)}: {error}")
-            _log.warning(f"{self._dataset.locate(row.index)}: {error}")
+            log.warning(f"{self._dataset.locate(row.index)}: {error}")
         return task
 
     def _skip(self, index: int, reason: BadRow | str) -> None:
         if index not in self._bad_rows:
             self._bad_rows.add(index)
-            _log.warning(f"Skipping {reason}")
+            log.warning(f"Skipping {reason}")
 
 
 def _value_numbers(dataset: Dataset, column: str) -> np.ndarray:

@@ -17,7 +17,7 @@ from vlm_rl.paths import cache_folder
 DRAWN = "drawn://"
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def find_files(source: str, key: str) -> list[tuple[AbstractFileSystem, str]]:
@@ -39,7 +39,7 @@ def find_files(source: str, key: str) -> list[tuple[AbstractFileSystem, str]]:
         raise UserError(f"{key}: there is no parquet file at {source}: give a parquet file, a folder or a glob")
     splits = {match[1] for file in paths if (match := re.search(r"/(train|val|test)[^/]*$", file))}
     if len(splits) > 1:
-        _log.warning(f"{key}: {source} holds {' and '.join(sorted(splits))} files, and all are used")
+        log.warning(f"{key}: {source} holds {' and '.join(sorted(splits))} files, and all are used")
     return [(filesystem, file) for file in paths]
 
 
@@ -69,7 +69,7 @@ def _drawn_file(source: str, key: str) -> Path:
             raise
         known = ", ".join(sorted(file.parent.name for file in _PACKAGE.glob("envs/*/drawn.py")))
         raise UserError(f"{key}: there is no drawn set called {name!r}: choose from {known}") from None
-    _log.info(f"Drawing {rows} synthetic rows into {path}")
+    log.info(f"Drawing {rows} synthetic rows into {path}")
     try:
         write_parquet(module.draw(split, int(rows)), path)
     except OSError as error:

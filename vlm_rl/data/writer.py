@@ -3,7 +3,6 @@
 import json
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL.Image import Image
 
-from vlm_rl.data.images import load_image
+from vlm_rl.data.images import png_bytes
 from vlm_rl.data.prompts import MARKER, escape
 from vlm_rl.data.references import unwrap
 from vlm_rl.errors import UserError
@@ -127,9 +126,7 @@ def _row_groups(records: Iterable[Mapping[str, Any]]) -> Iterator[list[dict[str,
 def _stored(image: Any) -> dict[str, Any]:
     target = unwrap(image)
     if isinstance(target, Image):
-        buffer = BytesIO()
-        load_image(target).save(buffer, "PNG")
-        target = buffer.getvalue()
+        target = png_bytes(target)
     if isinstance(target, str):
         return {"bytes": None, "path": target}
     return {"bytes": target, "path": unwrap(image.get("path")) if isinstance(image, Mapping) else None}
