@@ -74,8 +74,8 @@ class Columns:
         """The column of each field. Only `image` may have several, as in `left_image` and `right_image`."""
         found = self.candidates(header)
         has = f"its columns are {', '.join(repr(name) for name in header if name)[:400] or 'not named'}"
-        for field in self.chosen.keys() - found.keys():
-            raise UserError(f"{table} has no column {self.chosen[field]!r}; {has}")
+        if missing := self.chosen.keys() - found.keys():
+            raise UserError(f"{table} has no column {self.chosen[min(missing)]!r}; {has}")
         for field, columns in found.items():
             names = [_plain(header[column]) for column in columns]
             series = field == "image" and re.fullmatch("|".join(_SEVERAL_IMAGES), names[0])
@@ -108,8 +108,8 @@ def columns_for(env: str, chosen: Mapping[str, str] | None = None, extra: Sequen
         ),
     }
     build, patterns, needed = layouts.get(env, (partial(examples.custom, env), _QUESTION, asked))
-    for field in (chosen or {}).keys() - patterns.keys():
-        raise UserError(f"--column {field}=...: {env} has no such field; its fields are {', '.join(patterns)}")
+    if unknown := (chosen or {}).keys() - patterns.keys():
+        raise UserError(f"--column {min(unknown)}=...: {env} has no such field; its fields are {', '.join(patterns)}")
     return Columns(build, patterns, needed, {**(chosen or {}), **{f"extra_info.{name}": name for name in extra}})
 
 

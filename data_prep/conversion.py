@@ -4,7 +4,7 @@ import os
 import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import compress, islice
 from pathlib import Path
@@ -22,6 +22,10 @@ from .output import Output
 from .parts import Part, PartWriter, batches
 from .progress import note, progress_bar
 
+Rows = Iterable[Example | None]  # None keeps a bad row's place
+Ties = Callable[[Example], list[str]]
+
+_BAD_ROWS = "bad_rows.txt"
 _PROBLEMS_SHOWN = 20
 _ENOUGH_BROKEN_IMAGES = 200  # more likely a dead server than bad luck
 
@@ -53,7 +57,7 @@ def convert(
     splits: Mapping[str, Iterable[Outcome]],
     origin: str,
     options: Options,
-    ties: Callable[[Example], list[str]] = photos_of,
+    ties: Ties = photos_of,
     other_name: str = "",
 ) -> dict[str, Path]:
     """Write each split that has rows, and return the paths. `origin` names the source in the manifest.
@@ -79,35 +83,15 @@ def convert(
             checked[split].take(split, islice(outcomes, options.limit))
         problems = {split: rows.problems for split, rows in checked.items()}
         _refuse(problems, folder, options)
-        examples: dict[str, Iterable[Example | None]] = {split: rows for split, rows in checked.items() if rows.count}
-        totals = {split: rows.count - len(rows.problems) for split, rows in checked.items()}
-        if not examples:
+        if not any(rows.count for rows in checked.values()):
             raise UserError(f"{origin} has no rows to convert")
-        for split in checked.keys() - examples.keys():
-            note(f"{split} has no rows, so it is not written")
-        if options.val_fraction and totals["train"]:
-            held = hold_out(checked["train"], options.val_fraction, options.seed, ties)
-            examples["train"] = compress(checked["train"], (not is_held for is_held in held))
-            examples["val"] = compress(checked["train"], held)
-            totals |= {"train": totals["train"] - sum(held), "val": sum(held)}
 
-        parts = {split: _write(split, rows, totals[split], output, options) for split, rows in examples.items()}
+        dealt = _deal(checked, options, ties)
+        parts = {split: _write(split, rows, total, output, options) for split, (rows, total) in dealt.items()}
         for split, written in parts.items():
             problems.setdefault(split, []).extend(problem for part in written for problem in part.problems)
         _refuse(problems, folder, options)
-        for split, written in parts.items():
-            if not any(part.rows for part in written):
-                raise UserError(f"every row of {split} is bad, so nothing is written. The first: {problems[split][0]}")
-
-        whole = {split: output.assemble(split, [p.path for p in written if p.rows]) for split, written in parts.items()}
-        if "train" in parts and "val" not in parts:
-            output.drop_stale_holdout()
-        for split, written in parts.items():
-            held_out = bool(options.val_fraction) and split == "val"
-            output.publish(split, whole[split], sum(part.rows for part in written), problems[split], held_out)
-        (folder / "bad_rows.txt").unlink(missing_ok=True)
-        with suppress(OSError):  # another split may be unfinished
-            output.workspace(split).parent.rmdir()
+        _publish(parts, problems, output, options)
     return {split: output.path(split) for split in parts}
 
 
@@ -133,7 +117,23 @@ class _Checked:
             yield pickle.load(self.file)
 
 
-def _write(split: str, examples: Iterable[Example | None], total: int, output: Output, options: Options) -> list[Part]:
+def _deal(checked: Mapping[str, _Checked], options: Options, ties: Ties) -> dict[str, tuple[Rows, int]]:
+    """The rows of each split to write, after the holdout, and how many of them are good."""
+    dealt: dict[str, tuple[Rows, int]] = {}
+    for split, rows in checked.items():
+        if rows.count:
+            dealt[split] = rows, rows.count - len(rows.problems)
+        else:
+            note(f"{split} has no rows, so it is not written")
+    train, total = dealt.get("train", ((), 0))
+    if options.val_fraction and total:
+        held = hold_out(train, options.val_fraction, options.seed, ties)
+        dealt["train"] = compress(train, (not is_held for is_held in held)), total - sum(held)
+        dealt["val"] = compress(train, held), sum(held)
+    return dealt
+
+
+def _write(split: str, examples: Rows, total: int, output: Output, options: Options) -> list[Part]:
     extract_to = output.folder / "extracted" if options.keep_paths else None
     writer = PartWriter(split, output.workspace(split), extract_to, options.skip_bad_rows)
     parts: list[Part] = []
@@ -148,12 +148,26 @@ def _write(split: str, examples: Iterable[Example | None], total: int, output: O
     return parts
 
 
+def _publish(parts: dict[str, list[Part]], problems: dict[str, list[str]], output: Output, options: Options) -> None:
+    """Every split is put together before any takes its final name."""
+    for split, written in parts.items():
+        if not any(part.rows for part in written):
+            raise UserError(f"every row of {split} is bad, so nothing is written. The first: {problems[split][0]}")
+    whole = {split: output.assemble(split, [p.path for p in written if p.rows]) for split, written in parts.items()}
+    if "train" in parts and "val" not in parts:
+        output.drop_stale_holdout()
+    for split, written in parts.items():
+        held_out = bool(options.val_fraction) and split == "val"
+        output.publish(split, whole[split], sum(part.rows for part in written), problems[split], held_out)
+    (output.folder / _BAD_ROWS).unlink(missing_ok=True)
+
+
 def _refuse(by_split: Mapping[str, list[str]], folder: Path, options: Options) -> None:
     problems = [problem for split in by_split.values() for problem in split]
     if problems and not options.skip_bad_rows:
         shown = problems[:_PROBLEMS_SHOWN]
         if len(problems) > len(shown):
-            listing = folder / "bad_rows.txt"
+            listing = folder / _BAD_ROWS
             listing.write_text("\n".join(problems) + "\n", encoding="utf-8", errors="backslashreplace")
             shown.append(f"... all are named in {listing}")
         heading = f"{len(problems):,} bad row(s). Mend them, or leave them out with --skip-bad-rows:"

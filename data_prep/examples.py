@@ -13,6 +13,7 @@ from .image_refs import ImageRef
 
 GEOSPOT_PROMPT = "Where was this photo taken? Give the country, region, city and coordinates (latitude, longitude)."
 GEO3K_INSTRUCTION = r"Work it out step by step inside <think> </think> tags, then give the final answer in \boxed{}."
+GEO3K_SOURCE = "hiyouga/geometry3k"  # verl picks its reward by this name
 CAPTION_PROMPT = "Describe the image in one sentence."
 
 _TRUTH = {"true": "true", "yes": "true", "1": "true", "false": "false", "no": "false", "0": "false"}
@@ -74,7 +75,7 @@ def geo3k(row: Fields, images: Sequence[ImageRef]) -> Example:
         answer = choices[number]
     prompt = f"{_question(row, images)} {GEO3K_INSTRUCTION}"
     category = text(row.get("category")) or "geometry"
-    return Example("hiyouga/geometry3k", prompt, images, answer, category, _extra(row, choices=choices or None))
+    return Example(GEO3K_SOURCE, prompt, images, answer, category, _extra(row, choices=choices or None))
 
 
 def vqa(row: Fields, images: Sequence[ImageRef]) -> Example:

@@ -25,9 +25,8 @@ def original_splits(source: Source, finder: ImageFinder) -> command.Splits:
 
 def _read(source: Source, finder: ImageFinder, names: list[str]) -> Iterator[Outcome]:
     for number, name in enumerate(names):
-        yield attempt(
-            f"{source.name}/{name}, row {number}", _example, source.fetch(name), os.path.dirname(name), finder
-        )
+        where = f"{source.name}/{name}, row {number}"
+        yield attempt(where, _example, source.fetch(name), os.path.dirname(name), finder)
 
 
 def _example(path: str, folder: str, finder: ImageFinder) -> Example:

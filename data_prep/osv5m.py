@@ -45,10 +45,8 @@ class _Photos:
                 for info in archive.infolist():
                     key, suffix = os.path.splitext(os.path.basename(info.filename))
                     if suffix == ".jpg" and not key.startswith("."):
-                        deflated = info.compress_type == zipfile.ZIP_DEFLATED
-                        self.entries[key] = _ENTRY.pack(
-                            shard, info.header_offset, info.compress_size, deflated, info.CRC
-                        )
+                        size, deflated = info.compress_size, info.compress_type == zipfile.ZIP_DEFLATED
+                        self.entries[key] = _ENTRY.pack(shard, info.header_offset, size, deflated, info.CRC)
         except zipfile.BadZipFile:
             raise UserError(f"{path} is not a whole zip: download it again, or choose other --shards") from None
 
@@ -111,9 +109,8 @@ def _convert(arguments: Namespace) -> None:
                 f"{source.name} has no shard {min(missing):02d} of {split}: give --shards some of "
                 f"{' '.join(f'{number:02d}' for number in shards)}, or choose other --splits"
             )
-        splits[split] = _read(
-            source, split, [shards[n] for n in sorted(set(arguments.shards or shards))], options.limit
-        )
+        chosen = [shards[number] for number in sorted(set(arguments.shards or shards))]
+        splits[split] = _read(source, split, chosen, options.limit)
     convert(splits, source.name, options, ties=lambda example: [example.extra["sequence"] or example.extra["id"]])
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,8 @@ class Output:
         whole.replace(path)
         self._save()
         shutil.rmtree(self.workspace(split))
+        with suppress(OSError):  # another split may be unfinished
+            self.workspace(split).parent.rmdir()
         listing.unlink(missing_ok=True)
         if skipped:
             listing.write_text("\n".join(skipped) + "\n", encoding="utf-8", errors="backslashreplace")

@@ -23,7 +23,7 @@ from vlm_rl.data.images import load_image
 from vlm_rl.data.writer import FORMAT_VERSION, user_prompt, write_parquet
 from vlm_rl.errors import BadRow
 
-from .examples import Example
+from .examples import GEO3K_SOURCE, Example
 from .image_refs import ImageFile, ImageRef, ZipMember, digest, read_bytes
 
 PART_ROWS = 2000
@@ -118,7 +118,7 @@ class PartWriter:
             "data_source": example.data_source,
             "prompt": user_prompt(example.prompt, len(images)),
             "images": images,
-            "ability": example.data_source.replace("hiyouga/geometry3k", "math"),
+            "ability": "math" if example.data_source == GEO3K_SOURCE else example.data_source,
             "reward_model": {"style": "rule", "ground_truth": example.ground_truth},
             "extra_info": {"index": index, "split": self.split, "category": example.category, **example.extra},
         }

@@ -45,8 +45,8 @@ def convert_table(
     if group_by and not settings.val_fraction:
         raise UserError("--group-by keeps rows together for --val-fraction: add that, or leave it out")
     extra = [*extra, group_by] if group_by else extra
-    for name in {"index", "split", "choices"}.intersection(extra):
-        raise UserError(f"extra_info.{name} is the converter's own: rename the column {name!r}")
+    if taken := {"index", "split", "choices"}.intersection(extra):
+        raise UserError(f"extra_info.{min(taken)} is the converter's own: rename the column {min(taken)!r}")
     files = open_source(source) if isinstance(source, str | Path) else Source(Path.cwd())
     flat = FlatSet(files, columns_for(env, dict(column or {}), extra), ImageFinder(files, images), encoding, sheet)
 
