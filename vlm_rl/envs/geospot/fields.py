@@ -173,11 +173,7 @@ def _without_district(cities: list[Mention]) -> list[Mention]:
         return cities
     for district, city in product(cities[0].of_kind("city"), cities[1].of_kind("city")):
         is_larger = city.population > 3 * max(district.population, 50_000)
-        if (
-            is_larger
-            and district.position
-            and city.position
-            and distance_km(district.position, city.position) < _DISTRICT_KM
-        ):
+        is_near = district.position and city.position and distance_km(district.position, city.position) < _DISTRICT_KM
+        if is_larger and is_near:
             return cities[1:]
     return cities

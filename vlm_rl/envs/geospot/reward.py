@@ -29,16 +29,15 @@ LAST_STAGE = Goal({"country": 0.3, "region": 0.2, "city": 0.2, "coordinates": 0.
 
 def stage_goal(params: Mapping[str, Any]) -> Goal:
     key = "curriculum.stages.N.params"
-    weights, tolerance_km = (
-        params.get("weights", LAST_STAGE.weights),
-        params.get("tolerance_km", LAST_STAGE.tolerance_km),
-    )
+    weights = params.get("weights", LAST_STAGE.weights)
+    tolerance_km = params.get("tolerance_km", LAST_STAGE.tolerance_km)
     if unknown := set(params) - {"weights", "tolerance_km"}:
         raise UserError(f"{key} has {sorted(unknown)}: geospot reads weights and tolerance_km")
     if not isinstance(weights, Mapping) or set(weights) - set(FIELDS):
         raise UserError(f"{key}.weights is {weights}: give a weight to any of {', '.join(FIELDS)}")
-    for name, value in [*((f"weights.{field}", w) for field, w in weights.items()), ("tolerance_km", tolerance_km)]:
-        require_number(f"{key}.{name}", value)
+    for field, weight in weights.items():
+        require_number(f"{key}.weights.{field}", weight)
+    require_number(f"{key}.tolerance_km", tolerance_km)
     if tolerance_km <= 0 or not any(weights.values()) or min(weights.values()) < 0:
         raise UserError(f"{key} is {params}: tolerance_km and one weight must be above 0, and no weight below")
     return Goal({field: weights[field] for field in FIELDS if weights.get(field)}, tolerance_km)
@@ -64,9 +63,8 @@ def location_reward(reply: Reply, task: Task, near_miss: float = DEFAULT_NEAR_MI
 def format_reward(reply: Reply, task: Task) -> float:
     """The share of the fields asked for that have a readable answer under their own label."""
     guess, asked = read(reply, task)[0], goal_of(task).weights
-    return sum(field in guess.labelled and (field in guess.names or field == "coordinates") for field in asked) / len(
-        asked
-    )
+    answered = guess.labelled & {*guess.names, "coordinates"}
+    return sum(field in answered for field in asked) / len(asked)
 
 
 def score(guess: Guess, truth: Truth, goal: Goal, near_miss: float) -> float:
@@ -81,11 +79,9 @@ def is_right(field: str, guess: Guess, truth: Truth) -> bool:
 
 def _field_score(field: str, guess: Guess, truth: Truth, tolerance_km: float, near_miss: float) -> float:
     if field == "coordinates":
-        return (
-            math.exp(-distance_km(guess.position, truth.position) / tolerance_km)
-            if guess.position and truth.position
-            else 0.0
-        )
+        if not guess.position or not truth.position:
+            return 0.0
+        return math.exp(-distance_km(guess.position, truth.position) / tolerance_km)
     if is_right(field, guess, truth):
         return 1.0
     if field not in guess.names or truth.position is None:
