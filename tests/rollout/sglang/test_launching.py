@@ -91,6 +91,14 @@ def test_an_environment_without_a_recent_sglang_is_refused(tmp_path):
         compose(overrides)
 
 
+def test_an_interpreter_is_asked_for_its_sglang_once(tmp_path):
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\necho asked >> "$0.log"; echo 1.0.1\n')
+    python.chmod(0o755)
+    compose(["rollout=sglang", f"rollout.python={python}"]).rollout.check_installed()
+    assert (tmp_path / "python.log").read_text() == "asked\n"
+
+
 def test_a_server_that_is_absent_or_silent_ends_the_wait(tiny, tmp_path):
     with socket.socket() as own:
         own.bind(("127.0.0.1", 0))
