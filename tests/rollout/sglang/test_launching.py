@@ -1,19 +1,27 @@
 """What is decided, or refused, before any server runs."""
 
 import json
+import logging
 import socket
 import subprocess
 import sys
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from logging.handlers import BufferingHandler
 
 import pytest
 from transformers import AutoConfig
 
 from tests.helpers import train_colours
+from vlm_rl.background import in_background
 from vlm_rl.config import compose, recipes_in
 from vlm_rl.errors import UserError
+from vlm_rl.launch import launch
+from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.trained import ModelSource
 from vlm_rl.paths import shipped_folder
+from vlm_rl.rollout.sglang import SglangEngine
 from vlm_rl.rollout.sglang.client import Client, ServerError
 from vlm_rl.rollout.sglang.placement import first_gpus
 from vlm_rl.rollout.sglang.process import server_arguments
@@ -109,6 +117,52 @@ def test_a_server_that_is_absent_or_silent_ends_the_wait(tiny, tmp_path):
         own.listen()
         with pytest.raises(ServerError, match=r"rollout\.request_timeout"):
             Client(url, "", 0.1).call("generate", {})
+
+
+@contextmanager
+def stand_in_server(forgetful):
+    """Accepts any weights. The forgetful one has lost them when next asked, and is an old one with no image cache."""
+    info = {"version": "0.5.23" if forgetful else "1.0.1", "mm_preprocess_cache_size_mb": 0, "weight_version": "none"}
+    info |= {"model_type": "qwen2_vl", "model_path": "", "dtype": "auto", "device": "cpu", "max_lora_rank": None}
+    info |= dict.fromkeys(("tp_size", "dp_size", "pp_size"), 1)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+            if "new_version" in body and not forgetful:
+                info["weight_version"] = body["new_version"]
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(info).encode())
+
+        do_POST = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        in_background(server.serve_forever)
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def warnings_of_two_syncs(settings):
+    logging.getLogger("vlm_rl.rollout").addHandler(handler := BufferingHandler(100))
+    loader = ModelLoader(settings.model)
+    with closing(SglangEngine(loader.load_policy(), loader.source, settings)) as engine:
+        engine.sync_weights()
+        engine.sync_weights()
+    return [record.getMessage() for record in handler.buffer]
+
+
+def test_the_first_rank_reports_the_troubles_of_another_ranks_server(tiny, tmp_path):
+    with stand_in_server(forgetful=False) as first, stand_in_server(forgetful=True) as second:
+        model = [f"model.path={tiny('qwen2_vl')}", "model.device=cpu", "model.freeze_vision=false"]
+        rollout = ["rollout=sglang", f"rollout.url=[{first},{second}]", "rollout.sync=disk"]
+        settings = compose([*model, *rollout, "nproc=2", f"output_dir={tmp_path}"])
+        old_features, restart = launch(warnings_of_two_syncs, settings)
+    assert old_features.startswith(f"rollout.url={second} may reuse an old tower's features")
+    assert restart == f"Starting over with SGLang at {second}: its weights are not the ones that this run sent"
 
 
 def test_a_server_that_cannot_start_shows_why(tiny, tmp_path):

@@ -53,7 +53,7 @@ class SglangEngine(Engine):
         # NCCL refuses two processes on one GPU.
         usual = "tensors" if self._settings.shares_gpus and policy.device.type == "cuda" else "broadcast"
         self._method = usual if self._settings.sync == "auto" else self._settings.sync
-        self._run, self._syncs = gather(secrets.token_hex(8))[0], 0
+        self._run_id, self._syncs = gather(secrets.token_hex(8))[0], 0
         self._turns = count(neighbours.index(rank()))
         self._homes: dict[Prompt, int] = {}
         self._failed: dict[int, str] = {}
@@ -106,14 +106,16 @@ class SglangEngine(Engine):
         return numbers
 
     def _attach(self, model: ModelSource) -> list[int]:
-        for number, url in list(enumerate(self._settings.urls))[rank() :: world_size()]:
+        """Every rank checks every server: it samples from all of them, and only the first rank's warnings are shown."""
+        for number, url in enumerate(self._settings.urls):
             client = Client(url, os.environ.get("SGLANG_ADMIN_API_KEY", ""), self._settings.request_timeout)
             try:
                 info = client.call("server_info", timeout=60) | client.call("model_info", timeout=60)
             except ServerError as error:
                 raise UserError(f"rollout.url: no SGLang server answers at {url}: {error}") from None
             self._check_fit(f"rollout.url={url}", info, model)
-            self._own[number] = Server(client, None, self._settings, self._policy.device, self._folder)
+            if number % world_size() == rank():
+                self._own[number] = Server(client, None, self._settings, self._policy.device, self._folder)
         return list(range(len(self._settings.urls)))
 
     def _check_fit(self, where: str, info: dict[str, Any], model: ModelSource) -> None:
@@ -158,17 +160,26 @@ class SglangEngine(Engine):
         if not self._syncs and not self._settings.urls:
             log.info(f"Starting SGLang. Its logs are in {self._folder}")
         self._each(Server.check)
+        version = f"{self._run_id}-{self._syncs}"
+        self._revive_and_send(version)
+        self._clients = merged({number: server.client for number, server in self._own.items()})
+        adapter = ADAPTER if self._weights.rank else None
+        tower_version = version if self._policy.trains_vision else self._run_id
+        self._generation = Generation(self._policy, adapter, version, tower_version)
+        self._syncs += 1
+
+    def _revive_and_send(self, version: str) -> None:
         faults, retries = self._faults(), self._settings.retries
         while True:
-            for fault in faults:
+            for fault in faults:  # those of every rank's servers, so the first rank's log has them all
                 log.warning(f"Starting over with {fault}")
             for server in self._own.values():
                 server.revive()
             self._each(Server.wake)
             if not (faults := self._faults()):
-                self._send_weights()
+                self._send_weights(version)
                 if not (faults := self._faults()):
-                    break
+                    return
                 if not self._syncs and self._settings.sync == "auto" and self._method != "disk":
                     log.warning(f"rollout.sync={self._method} does not work here, so weights will go by disk")
                     self._method = "disk"
@@ -176,19 +187,13 @@ class SglangEngine(Engine):
             if not self._syncs or not retries:  # what has never worked is not worth another try
                 self._stop_run(faults)
             retries -= 1
-        self._clients = merged({number: server.client for number, server in self._own.items()})
-        version, adapter = f"{self._run}-{self._syncs}", ADAPTER if self._weights.rank else None
-        self._generation = Generation(
-            self._policy, adapter, version, version if self._policy.trains_vision else self._run
-        )
-        self._syncs += 1
 
-    def _send_weights(self) -> None:
+    def _send_weights(self, version: str) -> None:
         any_new = any(gather(any(server.version is None for server in self._own.values())))
         for bucket in self._weights.buckets(self._source, frozen_too=any_new):
             self._each(partial(Server.send, bucket=bucket, method=self._method))
         adapter = self._weights.adapter(self._source) if self._weights.rank else None
-        self._each(partial(Server.finish, version=f"{self._run}-{self._syncs}", adapter=adapter))
+        self._each(partial(Server.finish, version=version, adapter=adapter))
 
     def _each(self, action: Callable[[Server], None]) -> None:
         for server in self._own.values():
