@@ -142,4 +142,4 @@ def fails_on_rank_one(reply, task):
 def test_ranks_agree_on_a_demonstration_that_fails_on_one_of_them(tiny, tmp_path):
     reward = f"env.rewards.colour._target_={HERE}.fails_on_rank_one"
     [step] = train_colours(tiny("qwen2_vl"), tmp_path, reward, "algorithm=sft", "nproc=2", "trainer.total_steps=1")
-    assert (step["episodes/count"], step["reward/failed"]) == (2, 1) and step["grad_norm"] > 0
+    assert (step["episodes/count"], step["advantage/left_out"]) == (2, 0.5) and step["grad_norm"] > 0
