@@ -5,12 +5,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress, groupby
 from typing import Any
 
 from vlm_rl.background import in_background
 from vlm_rl.distributed import own_share, shared_map, world_size
 from vlm_rl.envs.base import BaseEnv
-from vlm_rl.envs.stepping import FailedReset, reset_env, step_env
+from vlm_rl.envs.stepping import FailedReset, ideal_replies, reset_env, step_env
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.family import ModelFamily
 from vlm_rl.models.weights import WeightSource
@@ -36,7 +37,7 @@ class _Playing:
         return self.episode.branch + self.observation
 
 
-_Respond = Callable[[list[list[_Playing]]], list[list[Completion]]]
+_Respond = Callable[[list[_Playing]], list[Completion]]
 
 
 class Rollout:
@@ -55,10 +56,9 @@ class Rollout:
         def play_own(own: list[Task]) -> list[Group]:
             return started.result() if started else self._run(own, group_size, self._sample)
 
-        known = [part for task in tasks for part in (task, *task.row.images)]
         while True:
             try:
-                return shared_map(play_own, tasks, self._costs(tasks, group_size), known)
+                return self._shared(play_own, tasks, group_size)
             except EngineDown as error:
                 self.engine.recover(error)
                 started = None
@@ -71,15 +71,16 @@ class Rollout:
     def demonstrate(self, tasks: Sequence[Task]) -> list[Group]:
         """One episode for each task, whose replies are the env's own ideal ones."""
 
-        def script(playing: _Playing) -> Completion:
-            task, turn = playing.group.task, len(playing.episode.turns)
-            replies = self._envs[task.env].demonstrate(task)
-            if turn >= len(replies):
-                raise UserError(f"row {task.row.index}: the env is not done after the replies that `demonstrate` gave")
-            # Not cut to `max_new_tokens`: half a demonstration would teach the model never to stop.
-            return Completion(self._family.render_reply(replies[turn])[: self._room(playing)], ())
+        def demonstrate_own(own: list[Task]) -> list[Group]:
+            scripts = {id(task): ideal_replies(self._envs[task.env], task) for task in own}
+            return self._run(own, 1, lambda waiting: [self._recite(p, scripts[id(p.group.task)]) for p in waiting])
 
-        return self._run(tasks, 1, lambda waiting: [list(map(script, members)) for members in waiting])
+        return self._shared(demonstrate_own, tasks, 1)
+
+    def _shared(self, run: Callable[[list[Task]], list[Group]], tasks: Sequence[Task], group_size: int) -> list[Group]:
+        """One rank runs each task, so that all get the same episodes even from an env that is not repeatable."""
+        known = [part for task in tasks for part in (task, *task.row.images)]
+        return shared_map(run, tasks, self._costs(tasks, group_size), known)
 
     def _costs(self, tasks: Sequence[Task], group_size: int) -> list[int]:
         """In tokens. The replies' lengths are not known yet, so each counts as the longest."""
@@ -89,27 +90,39 @@ class Rollout:
                 costs[index] += self._family.count_tokens(task.row.messages)
         return costs
 
-    def _sample(self, waiting: list[list[_Playing]]) -> list[list[Completion]]:
-        requests = [Request(members[0].group.prompt, list(map(self._fork, members))) for members in waiting]
-        return self.engine.generate(requests, self._sampling)
+    def _sample(self, waiting: list[_Playing]) -> list[Completion]:
+        by_group = groupby(waiting, lambda playing: playing.group)
+        requests = [Request(group.prompt, list(map(self._fork, members))) for group, members in by_group]
+        return [completion for forks in self.engine.generate(requests, self._sampling) for completion in forks]
+
+    def _recite(self, playing: _Playing, replies: Sequence[str] | FailedReset) -> Completion:
+        if isinstance(replies, FailedReset):
+            playing.state, replies = replies, [""]
+        if (turn := len(playing.episode.turns)) >= len(replies):
+            row = playing.group.task.row.index
+            raise UserError(f"row {row}: the env is not done after the replies that `demonstrate` gave")
+        # Not cut to `max_new_tokens`: half a demonstration would teach the model never to stop.
+        return Completion(self._family.render_reply(replies[turn])[: self._room(playing)], ())
 
     def _run(self, tasks: Sequence[Task], group_size: int, respond: _Respond) -> list[Group]:
-        waiting = [self._open(task, group_size) for task in tasks]
-        groups = [members[0].group for members in waiting]
+        waiting = [playing for task in tasks for playing in self._open(task, group_size)]
+        groups = [playing.group for playing in waiting[::group_size]]
         while waiting:
-            everyone = [playing for members in waiting for playing in members]
-            completions = [completion for group in respond(waiting) for completion in group]
+            completions = respond(waiting)
             replies = [self._reply(completion) for completion in completions]
-            transitions = self._step_envs(everyone, replies)
-            going = iter(list(map(self._record, everyone, replies, completions, transitions)))
-            waiting = [kept for members in waiting if (kept := [playing for playing in members if next(going)])]
+            transitions = self._step_envs(waiting, replies)
+            goes_on = list(map(self._record, waiting, replies, completions, transitions))
+            waiting = list(compress(waiting, goes_on))
         return groups
 
     def _open(self, task: Task, group_size: int) -> list[_Playing]:
         state, messages = reset_env(self._envs[task.env], task)
-        prompt = self._family.render(messages)
-        if len(prompt) >= self._max_tokens:  # this reset need not give what the checked one gave
-            state, messages = FailedReset(f"the prompt's {len(prompt)} tokens leave no room for a reply").opening
+        try:
+            prompt = self._family.render(messages)
+            if len(prompt) >= self._max_tokens:
+                raise BadRow(f"the prompt's {len(prompt)} tokens leave no room for a reply")
+        except BadRow as error:  # this reset need not give what the checked one gave
+            state, messages = FailedReset(str(error)).opening
             prompt = self._family.render(messages)
         episodes = [Episode(policy_version=self.policy_version) for _ in range(group_size)]
         group = Group(task, prompt, episodes, text_of(messages))
@@ -130,15 +143,16 @@ class Rollout:
         said = completion.token_ids if truncated else completion.token_ids[:-1]
         return Reply(self._family.chat.decode(said).strip(), completion.token_ids, truncated)
 
-    def _step_envs(self, everyone: list[_Playing], replies: list[Reply]) -> list[Transition]:
+    def _step_envs(self, waiting: list[_Playing], replies: list[Reply]) -> list[Transition]:
+        def step(env: BaseEnv, index: int) -> tuple[int, Transition]:
+            return index, step_env(env, waiting[index].state, replies[index])
+
         transitions: dict[int, Transition] = {}
         for name, env in self._envs.items():
-            own = [index for index, playing in enumerate(everyone) if playing.group.task.env == name]
-            arguments = ([env] * len(own), [everyone[index].state for index in own], [replies[index] for index in own])
+            own = [index for index, playing in enumerate(waiting) if playing.group.task.env == name]
             with ThreadPoolExecutor(env.concurrency) as pool:
-                results = (pool.map if env.concurrency > 1 else map)(step_env, *arguments)
-                transitions.update(zip(own, results, strict=True))
-        return [transitions[index] for index in range(len(everyone))]
+                transitions.update((pool.map if env.concurrency > 1 else map)(partial(step, env), own))
+        return [transitions[index] for index in range(len(waiting))]
 
     def _record(self, playing: _Playing, reply: Reply, completion: Completion, transition: Transition) -> bool:
         """Add the turn to its episode, and say whether the episode goes on."""
