@@ -14,6 +14,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from vlm_rl import distributed
+from vlm_rl.disk import sync
 from vlm_rl.errors import UserError
 from vlm_rl.models.shards import shard_paths
 from vlm_rl.models.trained import (
@@ -26,7 +27,7 @@ from vlm_rl.models.trained import (
     read_versioned_json,
 )
 from vlm_rl.pruning import prune
-from vlm_rl.tracking.files import read_records, sync
+from vlm_rl.tracking.files import read_records
 
 log = logging.getLogger(__name__)
 

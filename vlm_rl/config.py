@@ -26,6 +26,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from vlm_rl.disk import replacing
 from vlm_rl.errors import UserError, exit_on_user_error
 from vlm_rl.launch import under_torchrun
 from vlm_rl.paths import shipped_folder
@@ -86,8 +87,6 @@ def to_settings(config: DictConfig) -> Settings:
 
 
 def write_settings(settings: Settings, folder: Path) -> None:
-    from vlm_rl.tracking.files import replacing
-
     with replacing(folder / "config.yaml") as partial:
         partial.write_text(yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True), "utf-8")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlm_rl.config import run_command, write_settings
+from vlm_rl.disk import locked
 from vlm_rl.errors import UserError
 from vlm_rl.settings import Settings
 from vlm_rl.validation import warn_of_one_process
@@ -28,7 +29,6 @@ def evaluate(settings: Settings) -> float | None:
     from vlm_rl.report import refresh
     from vlm_rl.tasks import TaskCheck, Tasks, provenance_of
     from vlm_rl.tracking import check_evaluation_folder, write_evaluation, write_provenance
-    from vlm_rl.tracking.files import locked
 
     assert settings.output_dir
     folder = Path(settings.output_dir)

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from vlm_rl.config import note_changed_settings, refuse_to_replace, resume_command, run_command, write_settings
+from vlm_rl.disk import locked
 from vlm_rl.errors import UserError
 from vlm_rl.launch import count_ranks, launch, under_torchrun
 from vlm_rl.models.trained import checkpoints_in
@@ -28,8 +29,6 @@ def train(settings: Settings) -> float | None:
     if settings.about:
         log.info(settings.about)
     settings.backend.check_ranks(count_ranks(settings))
-    from vlm_rl.tracking.files import locked
-
     gc.collect()  # an earlier job of a sweep may have left its model in a reference cycle
     folder = Path(settings.output_dir)
     with nullcontext() if under_torchrun() and os.environ["RANK"] != "0" else locked(folder):

@@ -122,3 +122,14 @@ def test_the_command_needs_neither_torch_nor_hydra(tmp_path):
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
     assert "jinja2" in imports and not {"torch", "hydra", "omegaconf"} & set(imports)
     assert "Comparison of 2 runs" in html_of(tmp_path / "new/page.html")
+
+
+def test_two_jobs_may_write_one_page_at_once(tmp_path, monkeypatch):
+    folder = write_run(tmp_path / "run", STEPS)
+
+    def another_job_finishes_first(_):
+        monkeypatch.undo()
+        assert refresh(folder)
+
+    monkeypatch.setattr("vlm_rl.disk.sync", another_job_finishes_first)
+    assert refresh(folder) == folder / "report.html" and not list(folder.glob(".*.partial"))

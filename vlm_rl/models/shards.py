@@ -1,6 +1,5 @@
 """Named tensors in a file for each rank. Every tensor is whole in one of them, so any layout can read them."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from vlm_rl.disk import sync
 from vlm_rl.distributed import rank, together, world_size
 from vlm_rl.errors import UserError
 from vlm_rl.models.weights import read_tensors
@@ -26,8 +26,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, name: str)
     with together():
         try:
             save_file(kept, path)
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+            sync(path)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot write {path} ({error})") from None
 

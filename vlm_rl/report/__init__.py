@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from vlm_rl.disk import replacing
 from vlm_rl.errors import UserError
 
 __all__ = ["refresh", "write_report"]
@@ -14,14 +15,13 @@ log = logging.getLogger(__name__)
 def write_report(folders: Sequence[str | Path], out: str | Path) -> Path:
     """One run or evaluation gets its own page. A sweep, or several folders, gets a comparison."""
     from vlm_rl.report.pages import page_of
-    from vlm_rl.tracking.files import replacing
 
     out = Path(out).expanduser().absolute()
     if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is not the name of a page: give a file that ends in .html")
     page = page_of([Path(folder).expanduser().resolve() for folder in folders], out)
     try:
-        with replacing(out) as partial:
+        with replacing(out, shared=True) as partial:  # each job of a sweep writes the sweep's page
             partial.write_bytes(page.encode(errors="replace"))
     except OSError as error:
         raise UserError(f"cannot write {out}: {error.strerror}. Name another place with --out") from None

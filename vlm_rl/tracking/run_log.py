@@ -11,12 +11,13 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from vlm_rl.disk import replacing, sync
 from vlm_rl.settings import Settings
 from vlm_rl.tracking.board import Board
 from vlm_rl.tracking.console import Progress, notify, results_table
 from vlm_rl.tracking.episodes import EpisodeTable, episode_rows, step_file, step_files, thumbnails_of, write_thumbnails
 from vlm_rl.tracking.evaluations import Evaluation, compare_with_baseline, write_episodes
-from vlm_rl.tracking.files import Record, append_record, plain, read_records, replacing, sync, write_json, write_records
+from vlm_rl.tracking.files import Record, append_record, plain, read_records, write_json, write_records
 from vlm_rl.tracking.metrics import step_metrics
 from vlm_rl.tracking.provenance import check_run_format
 from vlm_rl.tracking.symptoms import Symptoms

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vlm_rl.disk import replacing
 from vlm_rl.errors import UserError
-from vlm_rl.tracking.files import replacing
 from vlm_rl.tracking.views import Sample, scalars
 
 
