@@ -108,23 +108,27 @@ def build_backend(loader: ModelLoader, settings: Settings, needs: Needs) -> Back
     return backend(policy, settings, needs.reference, start)
 
 
-def task_check(tasks: Tasks, loader: ModelLoader, demonstrations: bool = False) -> TaskCheck:
-    return tasks.check(loader.family.count_tokens, loader.family.context_length, demonstrations)
+def task_check(tasks: Tasks, loader: ModelLoader, training: bool = False) -> TaskCheck:
+    return tasks.check(loader.family.count_tokens, loader.family.context_length, training)
 
 
 def checked_sampler(settings: Settings, tasks: Tasks, dataset: Dataset, loader: ModelLoader) -> TaskSampler:
     """A sampler whose data set has passed the check of a sample of its rows."""
     training = dataset.key == "data.train"
     data = settings.data if training else replace(settings.data, balance_by=None)
-    supervised = training and (settings.algorithm.name == "sft" or settings.trainer.sft_steps > 0)
     router = Router(dataset, tasks.routes, allow_empty=not training)
     routes = [route for route in tasks.routes if len(router.route_rows(route.env))]
-    sampler = TaskSampler(dataset, routes, data, settings.seed, task_check(tasks, loader, supervised))
+    sampler = TaskSampler(dataset, routes, data, settings.seed, task_check(tasks, loader, training))
     sampler.check_sample()
-    if training:  # a mistake in a late stage's parameters must not wait for that stage
-        for index, stage in enumerate(settings.curriculum.stages):
-            sampler.check_stage(Stage(index, stage.name, stage.params))
+    if training:
+        check_stages(settings, sampler)
     return sampler
+
+
+def check_stages(settings: Settings, sampler: TaskSampler) -> None:
+    """A mistake in a late stage's parameters must not wait for that stage."""
+    for index, stage in enumerate(settings.curriculum.stages):
+        sampler.check_stage(Stage(index, stage.name, stage.params))
 
 
 def build_evaluate(

@@ -54,7 +54,8 @@ def checkpoint_to_resume(run: Path, resume: str) -> Path | None:
         return newest  # the origin may have been pruned since
     if chosen is None or not _is_whole(chosen):
         raise UserError(f"resume={resume} is not a whole checkpoint: give a checkpoints/step_N folder, auto or never")
-    if newest or any(record["step"] <= _read_state(chosen)["step"] for record in read_records(run / "metrics.jsonl")):
+    step = _read_state(chosen)["step"]
+    if newest or any(record["step"] <= step for record in read_records(run / "metrics.jsonl")):
         raise UserError(
             f"resume={resume} would overwrite the run in {run}: name another output_dir, or use resume=auto"
         )
@@ -66,9 +67,9 @@ def check_shared(run: Path) -> None:
     if distributed.world_size() == 1:
         return
     token = run / distributed.gather(f".shared_{time.time_ns()}")[0]
-    _on_first_rank(lambda: token.mkdir(parents=True))
+    _on_first_rank(run, lambda: token.mkdir(parents=True))
     seen = distributed.gather(token.exists())
-    _on_first_rank(token.rmdir)
+    _on_first_rank(run, token.rmdir)
     if not all(seen):
         raise UserError(f"rank {seen.index(False)} does not see rank 0's {run}: put output_dir on a shared file system")
 
@@ -150,10 +151,10 @@ class Checkpoints:
         header = {"format_version": FORMAT_VERSION, "step": step, "identity": self._identity}
         record = json.loads(json.dumps({**header, "branched_from": self._branched_from, **state}))
         try:
-            _on_first_rank(lambda: _make_partial(partial))
+            _on_first_rank(partial, lambda: _make_partial(partial))
             write_weights(partial)
             record["checksums"] = _checksums(partial, record)
-            _on_first_rank(lambda: self._complete(partial, record, final))
+            _on_first_rank(partial, lambda: self._complete(partial, record, final))
         except UserError as error:
             shutil.rmtree(partial, ignore_errors=True)
             raise UserError(
@@ -161,7 +162,7 @@ class Checkpoints:
                 "free some of it, or lower trainer.keep_checkpoints; the same command then goes on."
             ) from None
         if self._keep > 0:
-            _on_first_rank(lambda: prune(self._run, self._keep))
+            _on_first_rank(self._run, lambda: prune(self._run, self._keep))
 
     def resume_from(self, folder: Path) -> dict[str, Any]:
         """Its state, if it fits this run."""
@@ -191,10 +192,7 @@ def _make_partial(folder: Path) -> None:
     folder.mkdir(parents=True)
 
 
-def _on_first_rank(work: Callable[[], None]) -> None:
-    with distributed.together():
-        try:
-            if distributed.rank() == 0:
-                work()
-        except OSError as error:
-            raise UserError(str(error)) from None
+def _on_first_rank(place: Path, work: Callable[[], None]) -> None:
+    with distributed.together(), _explained(place):
+        if distributed.rank() == 0:
+            work()

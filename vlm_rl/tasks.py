@@ -147,9 +147,11 @@ class Tasks:
         log.info(f"{key}: {len(dataset):,} rows of {origin}")
         return dataset
 
-    def check(self, count_tokens: CountTokens, context_length: int, demonstrations: bool = False) -> TaskCheck:
-        room = (self._settings.sampling.max_episode_tokens or context_length) - 1
-        return TaskCheck(self.envs, count_tokens, min(self._settings.data.max_prompt_tokens, room), demonstrations)
+    def check(self, count_tokens: CountTokens, context_length: int, training: bool) -> TaskCheck:
+        settings = self._settings
+        room = (settings.sampling.max_episode_tokens or context_length) - 1
+        supervised = training and (settings.algorithm.name == "sft" or settings.trainer.sft_steps > 0)
+        return TaskCheck(self.envs, count_tokens, min(settings.data.max_prompt_tokens, room), supervised)
 
     def evaluator(self, dataset: Dataset, check: TaskCheck) -> Evaluator:
         settings, router = self._settings, Router(dataset, self.routes, allow_empty=True)

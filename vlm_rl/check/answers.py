@@ -7,10 +7,11 @@ from statistics import fmean
 
 from vlm_rl.envs.answers import reference_texts
 from vlm_rl.envs.base import BaseEnv
-from vlm_rl.envs.stepping import reset_env, step_env, within_limit
+from vlm_rl.envs.stepping import within_limit
 from vlm_rl.errors import BadRow
+from vlm_rl.evaluation.replies import replay
 from vlm_rl.models.family import ModelFamily
-from vlm_rl.types import Episode, Prompt, Reply, Task, Turn
+from vlm_rl.types import Episode, Reply, Task
 
 _NONSENSE = "qzx vwk"
 _USUAL_FORMS = ("{}", "\\boxed{{{}}}", "<answer>{}</answer>", "#### {}")
@@ -84,16 +85,7 @@ class TrueAnswers:
         return [[form.format(answer)] for form in _USUAL_FORMS]
 
     def _play(self, task: Task, replies: Sequence[str]) -> Episode:
-        state, _ = reset_env(self.env, task)
-        episode = Episode(stop_reason="turns")
-        for text in replies:
-            reply = Reply(text, self.family.render_reply(text))
-            state, _, reward, done, info = step_env(self.env, state, reply)
-            episode.turns.append(Turn(Prompt(), reply, (), reward, info))
-            if done or reward is None:
-                episode.stop_reason = "done"
-                break
-        return episode
+        return replay(self.env, task, replies, lambda text: Reply(text, self.family.render_reply(text))).episodes[0]
 
 
 def _is_accepted(episode: Episode, nonsense: float) -> bool:

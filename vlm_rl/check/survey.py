@@ -10,7 +10,7 @@ from itertools import groupby
 import numpy as np
 from tqdm import tqdm
 
-from vlm_rl.build import task_check
+from vlm_rl.build import check_stages, task_check
 from vlm_rl.check.answers import TrueAnswers
 from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Router
@@ -33,13 +33,10 @@ class Survey:
     def __init__(self, settings: Settings, tasks: Tasks, dataset: Dataset, loader: ModelLoader) -> None:
         self._settings, self._dataset, self._envs, self._family = settings, dataset, tasks.envs, loader.family
         self._training = dataset.key == "data.train"
-        supervised = self._training and (settings.algorithm.name == "sft" or settings.trainer.sft_steps > 0)
-        self._check = task_check(tasks, loader, supervised)
+        self._check = task_check(tasks, loader, self._training)
         self._router = Router(dataset, tasks.routes, allow_empty=not self._training)
         if self._training:
-            sampler = TaskSampler(dataset, tasks.routes, settings.data, settings.seed, self._check)
-            for index, stage in enumerate(settings.curriculum.stages):
-                sampler.check_stage(Stage(index, stage.name, stage.params))
+            check_stages(settings, TaskSampler(dataset, tasks.routes, settings.data, settings.seed, self._check))
         # The default of data.check_rows is for the quick check that starts a run.
         is_default = settings.data.check_rows == DataSettings().check_rows
         self._indexes = dataset.spread(-1 if is_default else settings.data.check_rows)

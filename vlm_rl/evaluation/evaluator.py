@@ -32,7 +32,7 @@ from vlm_rl.types import Episode, Group, Prompt, Reply, Row, Task, Turn
 
 if TYPE_CHECKING:
     from vlm_rl.data.dataset import Dataset
-    from vlm_rl.data.sampler import Router
+    from vlm_rl.data.router import Router
     from vlm_rl.settings import EvalSettings
 
 Play = Callable[..., list[Group]]
@@ -52,19 +52,16 @@ class Evaluator:
         seed: int,
         check: Callable[[Task], None],
     ) -> None:
-        if settings.num_episodes < -1:
-            raise UserError(f"eval.num_episodes={settings.num_episodes}: give a count, -1 for every row, or 0 for off")
         self._dataset, self._router, self._envs, self._check = dataset, router, envs, check
-        self._num_episodes, self._on_bad_row, self._seed = settings.num_episodes, on_bad_row, seed
-        self._settings = settings
+        self._settings, self._on_bad_row, self._seed = settings, on_bad_row, seed
         self._constants = ConstantAnswers(envs, lambda rows: filter(None, self._tasks(rows)), settings.constant_answers)
         _check_fields(dataset, settings.breakdowns or [])
         self._reported: set[int] = set()
         self._indices: Sequence[int] = range(len(dataset))
-        if 0 <= self._num_episodes < len(dataset):
-            self._indices = sorted(random.Random(derive_seed(seed, "eval")).sample(self._indices, self._num_episodes))
-        elif self._num_episodes > len(dataset) and not settings.replies:
-            notify(f"eval.num_episodes={self._num_episodes}, but data.val has {len(dataset)} rows: each is played once")
+        if 0 <= (count := settings.num_episodes) < len(dataset):
+            self._indices = sorted(random.Random(derive_seed(seed, "eval")).sample(self._indices, count))
+        elif count > len(dataset) and not settings.replies:
+            notify(f"eval.num_episodes={count}, but data.val has {len(dataset)} rows: each is played once")
 
     def run(self, play: Play, shuffled_images: bool = False) -> Evaluation:
         """`play` gives a group for each task, in order: of one episode, unless it is given a `group_size`."""
@@ -90,7 +87,7 @@ class Evaluator:
     def score_replies(self, path: str | Path) -> Evaluation:
         """One episode for each line of `eval.replies`, in order. No model is involved."""
         lines = read_replies(Path(path).expanduser(), len(self._dataset))
-        if self._num_episodes != -1:
+        if self._settings.num_episodes != -1:
             notify(f"eval.num_episodes does not apply to eval.replies: all {len(lines)} replies are scored")
         evaluation, groups = self._collect("scoring", self._replay_all(lines), len(lines))
         if unfinished := evaluation.results["truncated"]:

@@ -1,7 +1,7 @@
 """Replies that no model is sampling: the file that `eval.replies` names, and playing them to an env."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,13 +19,13 @@ class Line(NamedTuple):
     replies: list[str]
 
 
-def replay(env: BaseEnv, task: Task, replies: Sequence[str]) -> Group:
+def replay(env: BaseEnv, task: Task, replies: Sequence[str], as_reply: Callable[[str], Reply] = Reply) -> Group:
     episode = Episode(stop_reason="turns")
     state, observation = reset_env(env, task)
     prompt_text, observed = text_of(observation), ""
-    for text in replies:
-        state, observation, reward, done, info = step_env(env, state, Reply(text))
-        episode.turns.append(Turn(Prompt(), Reply(text), (), reward, info, observed))
+    for reply in map(as_reply, replies):
+        state, observation, reward, done, info = step_env(env, state, reply)
+        episode.turns.append(Turn(Prompt(), reply, (), reward, info, observed))
         if done or reward is None:
             episode.stop_reason = "error" if reward is None else "done"
             break

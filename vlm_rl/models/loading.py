@@ -123,10 +123,6 @@ class ModelLoader:
             return wrapper, value_head
         return wrapper.merge_and_unload(), value_head
 
-    def make_policy(self, model: Any, with_values: bool) -> Policy:
-        choose_trainable(model, self.settings)
-        return self._as_policy(model.to(self.device), with_values, {})
-
     def _empty_model(self) -> Any:
         with torch.device("meta"):
             config = copy.deepcopy(self.family.files.config)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +14,7 @@ from vlm_rl.errors import UserError
 from vlm_rl.tracking.episodes import step_file
 from vlm_rl.tracking.files import Record, read_records
 from vlm_rl.tracking.provenance import check_run_format
+from vlm_rl.tracking.views import leaves
 
 SEARCH_DEPTH = 4  # hydra.sweep.subdir may name a folder within folders
 _SECRET = re.compile(r"(api_?key|secret|password|authorization|(\b|_)token)$", re.IGNORECASE)
@@ -36,7 +37,7 @@ class Run:
         history = _read_log(folder / "evaluations.jsonl")
         return cls(
             folder,
-            settings=dict(_dotted(_read_object(folder / "config.yaml", yaml.safe_load))),
+            settings=_without_secrets(_read_object(folder / "config.yaml", yaml.safe_load)),
             metrics=_read_log(folder / "metrics.jsonl"),
             events=_read_log(folder / "events.jsonl"),
             history=history,
@@ -113,10 +114,7 @@ def _read_log(path: Path) -> list[Record]:
         return [record for record in read_records(path) if isinstance(record, dict) and "step" in record]
 
 
-def _dotted(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, Mapping):
-            yield from _dotted(value, f"{key}.")
-        else:  # pages get passed around
-            yield key, "(hidden)" if isinstance(value, str) and _SECRET.search(key) else value
+def _without_secrets(config: Record) -> Record:
+    """By dotted key. Pages get passed around."""
+    settings = {str(key): value for key, value in leaves(config, ".")}
+    return settings | {key: "(hidden)" for key in settings if isinstance(settings[key], str) and _SECRET.search(key)}
