@@ -2,10 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable
-from operator import attrgetter
 
-from vlm_rl.errors import UserError, refuse_any
+from vlm_rl.errors import check_choices, check_ranges, refuse_any
 from vlm_rl.settings import LoraSettings, OptimSettings, Settings
 
 log = logging.getLogger(__name__)
@@ -17,36 +15,29 @@ _CHOICES = {
     "optim.schedule": ("constant", "linear", "cosine"),
 }
 
-_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
+_RANGES = {
     "at least 1": (
-        lambda value: value >= 1,
         "trainer.total_steps trainer.groups_per_batch trainer.patience sampling.max_new_tokens sampling.max_turns "
         "data.max_prompt_tokens backend.max_tokens_per_pack model.max_pixels model.min_pixels "
         "backend.shard_size backend.tensor_parallel backend.pipeline_parallel backend.expert_parallel "
-        "rollout.kv_cache_mb nproc",
+        "rollout.kv_cache_mb nproc"
     ),
-    "at least 2": (lambda value: value >= 2, "sampling.max_episode_tokens"),
+    "at least 2": "sampling.max_episode_tokens",
     "at least 0": (
-        lambda value: value >= 0,
         "trainer.checkpoint_interval trainer.eval_interval trainer.sft_steps trainer.parity_bound optim.lr "
         "optim.critic_lr optim.weight_decay optim.warmup_steps sampling.temperature sampling.top_k eval.temperature "
-        "model.lora.rank model.vision_cache_mb",
+        "model.lora.rank model.vision_cache_mb"
     ),
-    "at least -1": (lambda value: value >= -1, "eval.num_episodes data.check_rows"),
-    "above 0": (lambda value: value > 0, "optim.eps optim.max_grad_norm model.lora.alpha"),
-    "above 0 and at most 1": (lambda value: 0 < value <= 1, "sampling.top_p"),
-    "from 0 to 1": (lambda value: 0 <= value <= 1, "optim.min_lr_ratio"),
+    "at least -1": "eval.num_episodes data.check_rows",
+    "above 0": "optim.eps optim.max_grad_norm model.lora.alpha",
+    "above 0 and at most 1": "sampling.top_p",
+    "from 0 to 1": "optim.min_lr_ratio",
 }
 
 
 def validate(settings: Settings) -> None:
-    for key, choices in _CHOICES.items():
-        if (value := attrgetter(key)(settings)) not in choices:
-            raise UserError(f"{key}={value} is unknown: choose one of {', '.join(choices)}")
-    for allowed, (holds, keys) in _RANGES.items():
-        for key in keys.split():
-            if (value := attrgetter(key)(settings)) is not None and not (math.isfinite(value) and holds(value)):
-                raise UserError(f"{key}={value} is out of range: set it to a number {allowed}")
+    check_choices(settings, _CHOICES)
+    check_ranges(settings, _RANGES)
     for section in ("algorithm", "curriculum", "backend", "rollout", "eval", "sample", "tracking"):
         getattr(settings, section).validate()
     model, optim = settings.model, settings.optim

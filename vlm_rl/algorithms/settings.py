@@ -1,10 +1,9 @@
 """The `algorithm` section of the config. No torch here, so that a mistake is reported at once."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vlm_rl.errors import UserError
+from vlm_rl.errors import UserError, check_choices, check_ranges
 
 
 class Parts(NamedTuple):
@@ -39,10 +38,10 @@ CHOICES = {
 }
 
 RANGES = {
-    "at least 1": (lambda x: x >= 1, "group_size ppo_epochs mini_batches importance_cap"),
-    "at least 0": (lambda x: x >= 0, "entropy_coef kl_coef critic_warmup_steps dynamic_sampling_rounds"),
-    "above 0": (lambda x: x > 0, "clip_epsilon clip_epsilon_high tau_positive tau_negative value_coef value_clip"),
-    "from 0 to 1": (lambda x: 0 <= x <= 1, "gamma gae_lambda overlong_fraction"),
+    "at least 1": "group_size ppo_epochs mini_batches importance_cap",
+    "at least 0": "entropy_coef kl_coef critic_warmup_steps dynamic_sampling_rounds",
+    "above 0": "clip_epsilon clip_epsilon_high tau_positive tau_negative value_coef value_clip",
+    "from 0 to 1": "gamma gae_lambda overlong_fraction",
 }
 
 
@@ -91,7 +90,8 @@ class AlgorithmSettings:
         return self.parts.advantage in ("gae", "gae_norm", "gae_group")
 
     def validate(self) -> None:
-        self._check_values()
+        check_choices(self, CHOICES, "algorithm.")
+        check_ranges(self, RANGES, "algorithm.")
         if self.name == "sft":
             self._check_sft()
         self._check_options_of_parts()
@@ -105,15 +105,6 @@ class AlgorithmSettings:
                 "algorithm.dynamic_sampling_rounds keeps groups whose rewards differ, which needs two replies: "
                 "set algorithm.group_size to 2 or more, or algorithm.dynamic_sampling_rounds=0"
             )
-
-    def _check_values(self) -> None:
-        for key, choices in CHOICES.items():
-            if (value := getattr(self, key)) not in (None, *choices):
-                raise UserError(f"algorithm.{key}={value} is unknown: choose one of {', '.join(choices)}")
-        for allowed, (holds, keys) in RANGES.items():
-            for key in keys.split():
-                if (value := getattr(self, key)) is not None and not (math.isfinite(value) and holds(value)):
-                    raise UserError(f"algorithm.{key}={value} is out of range: set it to a number {allowed}")
 
     def _check_sft(self) -> None:
         reason = "sft imitates one demonstration a row, without sampling or rewards"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vlm_rl.errors import UserError, refuse_any
+from vlm_rl.errors import UserError, check_choices, refuse_any
 
 _OWN_KEYS = {
     "fsdp": ("shard_size", "cpu_offload"),
@@ -23,8 +23,7 @@ class BackendSettings:
     sequence_parallel: bool | None = None  # None: on whenever tensor_parallel is
 
     def validate(self) -> None:
-        if self.name not in _OWN_KEYS:
-            raise UserError(f"backend.name={self.name} is unknown: choose one of {', '.join(_OWN_KEYS)}")
+        check_choices(self, {"name": tuple(_OWN_KEYS)}, "backend.")
         for name, keys in _OWN_KEYS.items():
             for key in keys:
                 if name != self.name and getattr(self, key) != getattr(BackendSettings(), key):

@@ -1,6 +1,5 @@
 """The `rollout` section: the engine that samples."""
 
-import math
 import os
 import re
 import shutil
@@ -9,7 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from vlm_rl.errors import UserError, refuse_any
+from vlm_rl.errors import UserError, check_choices, check_ranges, refuse_any
 
 _LAUNCH_KEYS = ("python", "tensor_parallel", "replicas", "placement", "memory_fraction", "server_args")
 _SGLANG_KEYS = (*_LAUNCH_KEYS, "url", "sync", "start_timeout", "request_timeout", "retries")
@@ -18,6 +17,7 @@ _CHOICES = {
     "placement": ("auto", "shared", "dedicated"),
     "sync": ("auto", "broadcast", "tensors", "disk"),
 }
+_RANGES = {"above 0": "tensor_parallel replicas start_timeout request_timeout", "at least 0": "retries"}
 # The trainer relies on its own values of these.
 _OWN_FLAGS = "--model-path --model --host --port --api-key --admin-api-key --tp --tp-size --tensor-parallel-size"
 _OLDEST_SGLANG = (0, 5, 23)
@@ -55,17 +55,13 @@ class RolloutSettings:
         return os.path.expanduser(self.python or sys.executable)
 
     def validate(self) -> None:
-        for key, choices in _CHOICES.items():
-            if (value := getattr(self, key)) not in choices:
-                raise UserError(f"rollout.{key}={value} is unknown: choose one of {', '.join(choices)}")
+        check_choices(self, _CHOICES, "rollout.")
         if self.name != "sglang":
             self._refuse_set(_SGLANG_KEYS, f"is not an option of {self.name}: set rollout=sglang, or remove it")
         elif self.urls:
             reason = "is for servers that the run starts, and rollout.url names running ones: remove one of the two"
             self._refuse_set((*_LAUNCH_KEYS, "kv_cache_mb", "cuda_graphs"), reason)
-        for key in ("tensor_parallel", "replicas", "start_timeout", "request_timeout"):
-            if (value := getattr(self, key)) is not None and not 0 < value < math.inf:
-                raise UserError(f"rollout.{key}={value} is out of range: set it to a number above 0")
+        check_ranges(self, _RANGES, "rollout.")
         for url in self.urls:
             if not re.fullmatch(r"https?://[^/\s]+", url):
                 raise UserError(f"rollout.url={url} is not a server's address: write it as http://127.0.0.1:30000")
@@ -74,7 +70,6 @@ class RolloutSettings:
                 raise UserError(f"rollout.server_args cannot hold {flag}, which the run sets itself: remove it")
         refuse_any(
             (len(set(self.urls)) < len(self.urls), "rollout.url names a server twice: remove one"),
-            (self.retries < 0, f"rollout.retries={self.retries} is out of range: set it to a number at least 0"),
             (
                 self.memory_fraction is not None and not 0 < self.memory_fraction < 1,
                 f"rollout.memory_fraction={self.memory_fraction} is out of range: set it between 0 and 1",
