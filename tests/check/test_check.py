@@ -1,4 +1,5 @@
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from vlm_rl.data.writer import write_parquet
 from vlm_rl.envs import BaseEnv
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.loading import ModelLoader
+from vlm_rl.settings.rollout import RolloutSettings
 
 GOOD = encoded(Image.new("RGB", (64, 64), "red"))
 HERE = "tests.check.test_check"
@@ -138,3 +140,9 @@ def test_too_little_memory_says_what_to_change(run, monkeypatch):
     shown = run([row()], "nproc=2", "backend.gradient_checkpointing=true")
     assert "the host has 0.5 MiB for each rank" in shown and "does not fit" in shown
     assert "model.lora.rank=16" in shown and "gradient_checkpointing" not in shown
+
+
+def test_a_machine_without_sglang_is_told_so(run, monkeypatch, caplog):
+    monkeypatch.setattr(RolloutSettings, "interpreter", shutil.which("false"))
+    assert "ready to train" in run([row()], "rollout=sglang")
+    assert "has no SGLang" in caplog.text

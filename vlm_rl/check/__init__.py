@@ -1,9 +1,13 @@
 """Find trouble before training, with no weights loaded: python -m vlm_rl.check +recipe=NAME [overrides]"""
 
-from vlm_rl.errors import BadRow
+import logging
+
+from vlm_rl.errors import BadRow, UserError
 from vlm_rl.launch import count_ranks
 from vlm_rl.settings import Settings
 from vlm_rl.validation import validate_training
+
+log = logging.getLogger(__name__)
 
 
 def check(settings: Settings) -> None:
@@ -11,6 +15,10 @@ def check(settings: Settings) -> None:
     validate_training(settings)
     ranks = count_ranks(settings)
     settings.backend.check_ranks(ranks)
+    try:
+        settings.rollout.check_installed()
+    except UserError as error:  # the job may be meant for another machine
+        log.warning(f"Warning: training cannot start on this machine: {error}")
 
     from vlm_rl.data.sources import DRAWN
     from vlm_rl.tasks import Tasks

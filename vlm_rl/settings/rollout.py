@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from vlm_rl.errors import UserError, check_choices, check_ranges, refuse_any
@@ -89,26 +90,30 @@ class RolloutSettings:
 
     def check_installed(self) -> None:
         """Whether this machine can start the servers. It imports nothing, so it takes an instant."""
-        if self.name != "sglang" or self.urls:
-            return
-        if not shutil.which(self.interpreter):
-            raise UserError(f"rollout.python={self.python} is not a program: give the path of SGLang's bin/python")
-        ask = "from importlib.metadata import version; print(version('sglang'))"
-        try:
-            version = subprocess.run([self.interpreter, "-c", ask], capture_output=True, text=True).stdout.strip()
-        except OSError as error:
-            raise UserError(f"rollout.python={self.python} does not run ({error}): give SGLang's bin/python") from None
-        if not version:
-            raise UserError(
-                f"rollout=sglang, but {self.interpreter} has no SGLang: `pip install sglang` in an environment of its "
-                "own and set rollout.python to its bin/python, or set rollout=embedded"
-            )
-        check_sglang_version(version, self.interpreter)
+        if self.name == "sglang" and not self.urls:
+            _check_interpreter(self.interpreter)
 
     def _refuse_set(self, keys: tuple[str, ...], reason: str) -> None:
         for key in keys:
             if getattr(self, key) != getattr(RolloutSettings(), key):
                 raise UserError(f"rollout.{key} {reason}")
+
+
+@cache  # one that has passed is not started again
+def _check_interpreter(python: str) -> None:
+    if not shutil.which(python):
+        raise UserError(f"rollout.python={python} is not a program: give the path of SGLang's bin/python")
+    ask = "from importlib.metadata import version; print(version('sglang'))"
+    try:
+        version = subprocess.run([python, "-c", ask], capture_output=True, text=True).stdout.strip()
+    except OSError as error:
+        raise UserError(f"rollout.python={python} does not run ({error}): give SGLang's bin/python") from None
+    if not version:
+        raise UserError(
+            f"rollout=sglang, but {python} has no SGLang: `pip install sglang` in an environment of its "
+            "own and set rollout.python to its bin/python, or set rollout=embedded"
+        )
+    check_sglang_version(version, python)
 
 
 def check_sglang_version(version: str, where: str) -> None:
