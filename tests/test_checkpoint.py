@@ -119,3 +119,11 @@ def test_a_branch_goes_on_after_its_origin_is_pruned(resume, tmp_path):
     shutil.rmtree(tmp_path / "run/checkpoints/step_1")
     resume(*branch, "trainer.total_steps=3")
     assert list(checkpoints_in(tmp_path / "branch")) == [2, 3]
+
+
+def test_a_reward_part_that_is_dropped_on_resuming_is_named(resume, tmp_path, caplog):
+    resume("trainer.total_steps=3", "+env.rewards.twice._target_=tests.helpers.even_token_for_red")
+    caplog.clear()
+    resume("trainer.total_steps=4")
+    assert "env.rewards.twice._target_ (tests.helpers.even_token_for_red to None)" in caplog.text
+    assert "twice" in (tmp_path / "run/config_until_step_3.yaml").read_text()

@@ -93,31 +93,41 @@ def write_settings(settings: Settings, folder: Path) -> None:
 
 def note_changed_settings(settings: Settings, folder: Path, step: int) -> None:
     """On resuming with other settings, say which, and keep the config that the earlier steps ran with."""
-    stored = folder / "config.yaml"
-    if not stored.exists():
+    if not (changes := _changes(settings, folder)):
         return
-    then, now = (dict(_dotted_items(values, "")) for values in (yaml.safe_load(stored.read_bytes()), asdict(settings)))
-    defaults = dict(_dotted_items(asdict(Settings()), ""))  # for keys that an earlier release did not have
-    changed = [key for key in now if now[key] != then.get(key, defaults.get(key)) and not isinstance(now[key], Mapping)]
-    if changed := [key for key in changed if key not in ("resume", "output_dir")]:
-        log.warning("Changed from here on: " + ", ".join(f"{key} ({then.get(key)} to {now[key]})" for key in changed))
-        if any(key.startswith(("data.val", "eval.", "env.")) for key in changed):
-            log.warning("The baseline was evaluated before that change, and may no longer compare.")
-        if not (kept := folder / f"config_until_step_{step}.yaml").exists():
-            stored.rename(kept)
+    log.warning("Changed from here on: " + ", ".join(f"{key} ({old} to {new})" for key, (old, new) in changes.items()))
+    if any(key.startswith(("data.val", "eval.", "env.")) for key in changes):
+        log.warning("The baseline was evaluated before that change, and may no longer compare.")
+    if not (kept := folder / f"config_until_step_{step}.yaml").exists():
+        (folder / "config.yaml").rename(kept)
 
 
 def refuse_to_replace(settings: Settings, folder: Path) -> None:
-    """A run that never reached a checkpoint starts again. Only the same experiment may do that to its logs."""
-    stored, logs = folder / "config.yaml", folder / "metrics.jsonl"
-    if not (stored.exists() and logs.exists() and logs.stat().st_size):
+    """A run that never reached a checkpoint starts again. Only the same experiment may do that to its logs.
+
+    More may change than on resuming: a run that ran out of memory may try again with LoRA, for one.
+    """
+    logs = folder / "metrics.jsonl"
+    if not (logs.exists() and logs.stat().st_size):
         return
-    then, now = (dict(_dotted_items(values, "")) for values in (yaml.safe_load(stored.read_bytes()), asdict(settings)))
-    for key in ("model.path", "env._target_", "algorithm.name", "data.train", "seed"):
-        if then.get(key) != now.get(key):
-            raise UserError(f"{folder} holds the logs of a run with {key}={then.get(key)}: name another output_dir")
+    for key, (old, _) in _changes(settings, folder).items():
+        if key in ("model.path", "env._target_", "algorithm.name", "data.train", "seed"):
+            raise UserError(f"{folder} holds the logs of a run with {key}={old}: name another output_dir")
     if settings.resume == "auto":
         log.warning(f"{folder} has no checkpoint, so it starts again. trainer.checkpoint_interval saves along the way.")
+
+
+def _changes(settings: Settings, folder: Path) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each key that differs from the folder's config."""
+    if not (path := folder / "config.yaml").exists():
+        return {}
+    defaults, stored, now = (
+        {key: value for key, value in _dotted_items(values, "") if not isinstance(value, Mapping)}
+        for values in (asdict(Settings()), yaml.safe_load(path.read_bytes()), asdict(settings))
+    )
+    then = defaults | stored  # an earlier release did not have every key
+    keys = [key for key in then | now if key not in ("resume", "output_dir")]
+    return {key: (then.get(key), now.get(key)) for key in keys if then.get(key) != now.get(key)}
 
 
 def resume_command(folder: Path) -> str | None:
