@@ -77,6 +77,12 @@ def test_a_sweep_over_a_users_own_recipe_and_reward(tiny, tmp_path):
     assert json.loads((tmp_path / "graded/eval.json").read_text())["model"]["reward"] == 0.25
 
 
+def test_a_command_that_writes_no_folder_is_not_given_the_working_one(tmp_path):
+    script = "from vlm_rl.config import run_command\nrun_command(lambda s: print(s.output_dir), '', False)\n"
+    (tmp_path / "show.py").write_text(script)
+    assert command(tmp_path, "show").stdout == "None\n"
+
+
 def test_sample_shows_replies_with_their_rewards(tiny, capsys):
     overrides = ["data.val='drawn://vqa/val?rows=4'", "trainer.groups_per_batch=2", "algorithm.group_size=3"]
     sample(compose(["+recipe=vqa_grpo", f"model.path={tiny('qwen2_vl')}", *overrides]))

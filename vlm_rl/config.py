@@ -45,6 +45,8 @@ def run_command(command: Callable[[Settings], Any], about: str, writes_folder: b
     def job(config: DictConfig) -> Any:
         _log_to_console()  # a launcher may run the job in a fresh process
         settings = to_settings(config)
+        if not writes_folder:
+            return command(settings)
         sweeping = HydraConfig.get().mode == RunMode.MULTIRUN
         if under_torchrun() and (sweeping or not settings.output_dir):
             raise UserError(
