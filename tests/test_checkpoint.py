@@ -1,5 +1,6 @@
 """Which checkpoints are kept, and what happens to those that cannot be written or trusted."""
 
+import errno
 import json
 import resource
 import shutil
@@ -127,3 +128,20 @@ def test_a_reward_part_that_is_dropped_on_resuming_is_named(resume, tmp_path, ca
     resume("trainer.total_steps=4")
     assert "env.rewards.twice._target_ (tests.helpers.even_token_for_red to None)" in caplog.text
     assert "twice" in (tmp_path / "run/config_until_step_3.yaml").read_text()
+
+
+@pytest.mark.parametrize(("origin", "can_link"), [("run/checkpoints/step_2", True), ("run", False)])
+def test_a_run_begun_from_a_checkpoint_goes_on_after_that_is_pruned(resume, tmp_path, monkeypatch, origin, can_link):
+    def refuse(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    if not can_link:
+        monkeypatch.setattr("os.link", refuse)
+    second = [f"model.path={tmp_path / origin}", "algorithm.kl_coef=0.1"]  # the reference is the origin's weights
+    resume(*second, f"output_dir={tmp_path}/unbroken")
+    resume(*second, f"output_dir={tmp_path}/resumed", "trainer.total_steps=1")
+    shutil.rmtree(tmp_path / "run/checkpoints/step_2")
+    resume(*second, f"output_dir={tmp_path}/resumed")
+    assert_same_weights(tmp_path / "resumed", tmp_path / "unbroken")
+    with pytest.raises(UserError, match=r"model\.path was .*step_2 and is now .*step_1"):
+        resume(f"model.path={tmp_path}/run/checkpoints/step_1", f"output_dir={tmp_path}/resumed")

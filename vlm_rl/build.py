@@ -29,6 +29,7 @@ from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.plain import PlainPolicy
 from vlm_rl.models.policy import FastPolicy, Policy
 from vlm_rl.models.weights import OwnWeights, WeightSource
+from vlm_rl.pruning import origin_of
 from vlm_rl.rollout.embedded import EmbeddedEngine
 from vlm_rl.rollout.engine import Engine
 from vlm_rl.rollout.episodes import Rollout
@@ -190,7 +191,7 @@ def _with_correction(settings: Settings) -> AlgorithmSettings:
 
 def _identity(settings: Settings, train: Dataset, loader: ModelLoader) -> dict[str, Any]:
     return {
-        "model.path": str(loader.checkpoint.resolve()) if loader.checkpoint else loader.source.base,
+        "model.path": origin_of(loader.checkpoint) if loader.checkpoint else loader.source.base,
         "model.revision": loader.source.revision,
         "model.lora": asdict(settings.model.lora),
         "model.freeze_vision": settings.model.freeze_vision,

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +37,7 @@ def train(settings: Settings) -> float | None:
 
 def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     # Imported late, and torch last, so that each mistake is reported as early as it can be.
+    from vlm_rl.pruning import keep_start, start_of
     from vlm_rl.tasks import Tasks, provenance_of
     from vlm_rl.tracking import Log, RunLog, check_run_format, write_provenance
 
@@ -51,7 +52,7 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     from vlm_rl import distributed
     from vlm_rl.build import build_trainer, open_model
 
-    loader = open_model(settings.model)
+    loader = open_model(replace(settings.model, path=start_of(folder, settings.model.path)))
     trainer = build_trainer(settings, tasks, train_set, val_set, loader)
     if distributed.gather(trainer.step == total_steps and (folder / "summary.json").exists())[0]:
         log.warning(f"{folder} has finished its {total_steps} steps: raise trainer.total_steps, or change output_dir")
@@ -61,6 +62,8 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
         return None
     if trainer.resumed:
         note_changed_settings(settings, folder, trainer.step)
+    if loader.checkpoint:
+        keep_start(folder, loader.checkpoint)
     write_settings(settings, folder)
     data = {dataset.key: provenance_of(dataset) for dataset in (train_set, val_set) if dataset is not None}
     write_provenance(folder, {"path": settings.model.path, **asdict(loader.source)}, data)
