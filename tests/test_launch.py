@@ -7,14 +7,19 @@ import socket
 import subprocess
 import sys
 from functools import partial
+from unittest import mock
 
+import pyarrow.parquet as pq
 import pytest
 
 from tests.helpers import colour_overrides, read_metrics, train_colours
 from tests.processes import ROOT, ended, start_command, wait_until
 from vlm_rl import distributed
-from vlm_rl.errors import UserError
+from vlm_rl.config import compose
+from vlm_rl.data.dataset import Dataset
+from vlm_rl.errors import BadRow, UserError
 from vlm_rl.launch import RankFailed, launch
+from vlm_rl.main import run_rank
 from vlm_rl.settings import ModelSettings, Settings
 
 
@@ -39,6 +44,32 @@ def test_a_rank_that_fails_ends_the_job_with_its_own_error(how, error, message):
     with pytest.raises(error, match=message):
         launch(partial(fail_on_rank_one, how), Settings(nproc=2, model=ModelSettings(device="cpu")))
     assert not multiprocessing.active_children()
+
+
+def train_while_rank_one_loses_a_row(settings):
+    load = Dataset.row
+
+    def row(self, index, pixels=True):
+        if (self.key, index, pixels, distributed.rank()) == ("data.val", 1, True, 1):
+            raise BadRow("row 1: the download failed")
+        return load(self, index, pixels)
+
+    with mock.patch.object(Dataset, "row", row):
+        return run_rank(settings)
+
+
+def test_a_held_out_row_that_one_rank_cannot_load_is_bad_on_all(tiny, tmp_path):
+    def run(*overrides):
+        options = ["nproc=2", "eval.num_episodes=-1", "trainer.total_steps=1", *overrides]
+        settings = compose(colour_overrides(tiny("idefics3"), tmp_path / "run", *options))
+        launch(train_while_rank_one_loses_a_row, settings)
+
+    with pytest.raises(BadRow, match="row 1: the download failed"):
+        run()
+    run("data.on_bad_row=skip")
+    for name in ("00_baseline", "01_model", "01_model_shuffled_images"):
+        played = pq.read_table(tmp_path / f"run/evaluations/step_000000{name}.parquet")
+        assert played["index"].to_pylist() == [0, *range(2, 8)]
 
 
 @pytest.mark.parametrize(

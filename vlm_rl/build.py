@@ -21,7 +21,7 @@ from vlm_rl.curriculum import Curriculum
 from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Router
 from vlm_rl.data.sampler import TaskSampler
-from vlm_rl.distributed import world_size
+from vlm_rl.distributed import gather, world_size
 from vlm_rl.errors import UserError
 from vlm_rl.evaluation import Evaluation, Evaluator
 from vlm_rl.guards import Guards
@@ -160,7 +160,7 @@ def build_trainer(
         )
 
     algorithm = Algorithm(_with_correction(settings), settings.sampling.max_new_tokens)
-    evaluator = None if val is None else tasks.evaluator(val, task_check(tasks, loader))
+    evaluator = None if val is None else tasks.evaluator(val, task_check(tasks, loader), gather)
     backend = build_backend(loader, settings, algorithm.needs)
     engine = open_engine(backend.policy, loader, settings)
     rollout = Rollout(tasks.envs, loader.family, engine, settings.sampling)

@@ -15,7 +15,7 @@ from vlm_rl.envs.base import BaseEnv
 from vlm_rl.envs.options import require_number
 from vlm_rl.envs.stepping import FailedReset, reset_env, within_limit
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.evaluation import Evaluator
+from vlm_rl.evaluation.evaluator import Evaluator, Gather
 from vlm_rl.settings import Settings
 from vlm_rl.targets import describe_error, instantiate
 from vlm_rl.types import Observation, Task, text_of
@@ -153,10 +153,11 @@ class Tasks:
         supervised = training and (settings.algorithm.name == "sft" or settings.trainer.sft_steps > 0)
         return TaskCheck(self.envs, count_tokens, min(settings.data.max_prompt_tokens, room), supervised)
 
-    def evaluator(self, dataset: Dataset, check: TaskCheck) -> Evaluator:
+    def evaluator(self, dataset: Dataset, check: TaskCheck, gather: Gather | None = None) -> Evaluator:
         settings, router = self._settings, Router(dataset, self.routes, allow_empty=True)
         in_use = check if settings.eval.replies else check.unless_env_fails
-        return Evaluator(dataset, router, self.envs, settings.eval, settings.data.on_bad_row, settings.seed, in_use)
+        on_bad_row = settings.data.on_bad_row
+        return Evaluator(dataset, router, self.envs, settings.eval, on_bad_row, settings.seed, in_use, gather)
 
 
 def _ground_truths(dataset: Dataset, router: Router, env: str) -> Iterator[Any]:

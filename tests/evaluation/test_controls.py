@@ -5,7 +5,7 @@ import pytest
 
 from tests.evaluation.shades import ShadeEnv, player, record, rows_in, shades_of
 from vlm_rl.config import compose
-from vlm_rl.errors import UserError
+from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation import constant
 from vlm_rl.tracking import RunLog, write_evaluation
 
@@ -132,3 +132,15 @@ def test_results_are_broken_down_by_the_fields_of_extra_info(evaluator_of):
 def test_an_option_that_would_do_nothing_is_refused(override, message):
     with pytest.raises(UserError, match=message):
         compose([override])
+
+
+def test_a_row_that_fails_only_when_loaded_again_costs_the_constant_answer_that_row(evaluator_of, capsys):
+    played = []
+
+    def check(task):
+        if played and task.row.index == 1:
+            raise BadRow("the download failed")
+
+    results = evaluator_of([record(n) for n in range(4)], check=check).run(player(played=played)).results
+    assert (results["episodes"], results["constant_answer"]["episodes"]) == (4, 3)
+    assert "row 1: the download failed" in capsys.readouterr().err

@@ -36,12 +36,15 @@ if TYPE_CHECKING:
     from vlm_rl.settings import EvalSettings
 
 Play = Callable[..., list[Group]]
+Gather = Callable[[BadRow | None], list[BadRow | None]]
 
 CHUNK_ROWS = 32  # rows whose images are in memory at once
 THUMBNAIL_ROWS = 64
 
 
 class Evaluator:
+    """Across ranks, every one makes the same calls, and `gather` gives each the values of all."""
+
     def __init__(
         self,
         dataset: Dataset,
@@ -51,10 +54,12 @@ class Evaluator:
         on_bad_row: str,
         seed: int,
         check: Callable[[Task], None],
+        gather: Gather | None = None,
     ) -> None:
         self._dataset, self._router, self._envs, self._check = dataset, router, envs, check
         self._settings, self._on_bad_row, self._seed = settings, on_bad_row, seed
-        self._constants = ConstantAnswers(envs, lambda rows: filter(None, self._tasks(rows)), settings.constant_answers)
+        self._gather = gather or (lambda own: [own])
+        self._constants = ConstantAnswers(envs, self._played_tasks, settings.constant_answers)
         _check_fields(dataset, settings.breakdowns or [])
         self._reported: set[int] = set()
         self._indices: Sequence[int] = range(len(dataset))
@@ -115,17 +120,27 @@ class Evaluator:
         return evaluation
 
     def _tasks(self, indices: Sequence[int]) -> Iterator[Task | None]:
-        """None stands for a bad row that is skipped."""
-        for index, row in zip(indices, self._dataset.rows(indices), strict=True):
-            task = row if isinstance(row, BadRow) else self._checked(row)
-            if isinstance(task, BadRow) and self._on_bad_row != "skip":
-                raise BadRow(f"{task}\nMend the row, or set data.on_bad_row=skip.")
-            if isinstance(task, BadRow) and index not in self._reported:
+        """None stands for a bad row that is skipped. A download may fail on one rank alone: the row is bad on all."""
+        for index, task in zip(indices, map(self._checked, self._dataset.rows(indices)), strict=True):
+            fault = next(filter(None, self._gather(task if isinstance(task, BadRow) else None)), None)
+            if fault and self._on_bad_row != "skip":
+                raise BadRow(f"{fault}\nMend the row, or set data.on_bad_row=skip.")
+            if fault and index not in self._reported:
                 self._reported.add(index)
-                notify(f"Evaluation skips {task}")
-            yield task if isinstance(task, Task) else None
+                notify(f"Evaluation skips {fault}")
+            yield task if isinstance(task, Task) and not fault else None
 
-    def _checked(self, row: Row) -> Task | BadRow:
+    def _played_tasks(self, indices: Sequence[int]) -> Iterator[Task]:
+        """Rows that have loaded before. Each rank scores constant answers alone, so a fault must not stop one."""
+        for task in map(self._checked, self._dataset.rows(indices)):
+            if isinstance(task, BadRow):
+                notify(f"The constant answers skip {task}")
+            else:
+                yield task
+
+    def _checked(self, row: Row | BadRow) -> Task | BadRow:
+        if isinstance(row, BadRow):
+            return row
         seed = derive_seed(self._seed, "eval", row.index)
         task = Task(row, self._router.env_of(row.index), seed=seed, evaluation=True)
         try:
