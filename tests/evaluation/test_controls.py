@@ -1,5 +1,6 @@
 import json
 import random
+import threading
 
 import pytest
 
@@ -144,3 +145,18 @@ def test_a_row_that_fails_only_when_loaded_again_costs_the_constant_answer_that_
     results = evaluator_of([record(n) for n in range(4)], check=check).run(player(played=played)).results
     assert (results["episodes"], results["constant_answer"]["episodes"]) == (4, 3)
     assert "row 1: the download failed" in capsys.readouterr().err
+
+
+def test_a_demonstration_that_hangs_costs_its_own_label(evaluator_of, monkeypatch):
+    over = threading.Event()
+
+    def demonstrate(_, task):
+        if task.row.index == 0:
+            over.wait(60)
+        return [task.row.ground_truth]
+
+    monkeypatch.setattr(ShadeEnv, "demonstrate", demonstrate)
+    monkeypatch.setattr(ShadeEnv, "call_timeout", 1.0)
+    results = evaluator_of([record(n) for n in range(3)]).run(player()).results
+    over.set()
+    assert results["constant_answer"]["tried"] == 2

@@ -39,6 +39,14 @@ def test_each_env_summarizes_its_own_rows(evaluator_of):
     assert by_env == {"x": (1, 1), "y": (0, 2)} and results["reward"] == 1 / 3
 
 
+def test_a_summary_that_raises_costs_its_own_figures_alone(evaluator_of, monkeypatch, capsys):
+    monkeypatch.setattr(ShadeEnv, "summarize", lambda _, groups: {"per_pair": 1 / (len(groups) // 2)})
+    results = evaluator_of([record(0, category="a"), record(1, category="b")]).run(player()).results
+    assert results["per_pair"] == results["by_category"]["a"]["reward"] == 1
+    assert "per_pair" not in results["by_category"]["a"]
+    assert capsys.readouterr().err.count("ShadeEnv.summarize failed, so its figures are left out: ZeroDivision") == 1
+
+
 def test_the_same_spread_of_rows_is_played_every_time(evaluator_of):
     records = [record(n) for n in range(50)]
     first, second, reseeded = [], [], []

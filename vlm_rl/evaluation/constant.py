@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from vlm_rl.envs.base import BaseEnv
+from vlm_rl.envs.stepping import within_limit
 from vlm_rl.evaluation.figures import episodes_of, without_images_and_tokens
 from vlm_rl.evaluation.replies import replay
 from vlm_rl.tracking.console import notify
@@ -70,7 +71,7 @@ class ConstantAnswers:
         few, ideal = rows[:: math.ceil(len(rows) / SCREENING_ROWS)], []
         for task in self._tasks_of(few):
             with suppress(Exception):  # an env need not have demonstrations
-                ideal.append(self._envs[env].demonstrate(task)[-1])
+                ideal.append(within_limit(self._envs[env], partial(self._envs[env].demonstrate, task))[-1])
         # By lines, so that among places that each occur once, those in the commonest country come first.
         lines = Counter(line for reply in ideal for line in reply.splitlines())
         tried = sorted(dict.fromkeys(ideal), key=lambda reply: -sum(map(lines.__getitem__, reply.splitlines())))

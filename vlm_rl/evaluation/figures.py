@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from statistics import fmean
 
 import numpy as np
 
 from vlm_rl.envs.base import BaseEnv
+from vlm_rl.targets import describe_error
+from vlm_rl.tracking.console import notify
 from vlm_rl.tracking.episodes import category_of
 from vlm_rl.tracking.files import Record, plain
 from vlm_rl.tracking.metrics import info_numbers, reward_of, rewards_of
@@ -18,6 +20,7 @@ from vlm_rl.types import Episode, Group, Prompt
 USUAL_FIELDS = ("question_type", "answer_type", "image_type", "country")
 
 _Values = dict[str, list[float]]  # of one row: each figure's value in each scored episode
+_notify_once = lru_cache(16)(notify)  # figures are taken for every category
 
 
 def figures(envs: Mapping[str, BaseEnv], groups: Sequence[Group]) -> Record:
@@ -28,7 +31,7 @@ def figures(envs: Mapping[str, BaseEnv], groups: Sequence[Group]) -> Record:
     keys = list(dict.fromkeys(key for row in values for key in row))
     means = {key: fmean(value for row in values for value in row.get(key, ())) for key in keys}
     names = {group.task.env for group in groups}
-    own_figures = envs[names.pop()].summarize(scored) if scored and len(names) == 1 else {}
+    own_figures = _summarized(envs[names.pop()], scored) if scored and len(names) == 1 else {}
     reward = {"reward": means.get("reward")}  # first in the table, and never shadowed
     counts = {
         "episodes": len(episodes),
@@ -68,6 +71,14 @@ def without_images_and_tokens(group: Group) -> Group:
         ]
         episodes.append(replace(episode, turns=turns))
     return Group(replace(group.task, row=replace(group.task.row, messages=())), Prompt(), episodes)
+
+
+def _summarized(env: BaseEnv, groups: Sequence[Group]) -> Record:
+    try:
+        return dict(env.summarize(groups))
+    except Exception as error:  # it may be a user's own, and must not cost the run
+        _notify_once(f"{type(env).__name__}.summarize failed, so its figures are left out: {describe_error(error)}")
+        return {}
 
 
 def _scored(episodes: Iterable[Episode]) -> list[Episode]:
