@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from statistics import fmean
 
 import pyarrow.parquet as pq
@@ -11,8 +12,10 @@ from safetensors.torch import load_file
 
 from tests.helpers import read_metrics, train_colours
 from vlm_rl.backends.fsdp import FsdpBackend
-from vlm_rl.errors import UserError
+from vlm_rl.errors import Interrupted, UserError
 from vlm_rl.rollout import embedded
+from vlm_rl.rollout.episodes import Rollout
+from vlm_rl.tracking.files import read_records
 
 
 def weights(folder, step):
@@ -163,6 +166,25 @@ def test_a_lasting_gap_between_sampler_and_trainer_stops_the_run(tiny, tmp_path,
     with pytest.raises(UserError, match="sampler and trainer disagree"):
         train_colours(tiny("qwen2_vl"), tmp_path / "run", "trainer.total_steps=9")
     assert len(read_metrics(tmp_path / "run")) == 3 and (tmp_path / "run/checkpoints/step_3").is_dir()
+
+
+def test_sigterm_during_an_evaluation_saves_without_waiting_for_its_end(tiny, tmp_path, monkeypatch):
+    run, play, batches = tmp_path / "run", Rollout.play, []
+
+    def play_and_signal(self, tasks, *arguments):
+        if tasks[0].evaluation and read_metrics(run):
+            batches.append(len(tasks))
+            signal.raise_signal(signal.SIGTERM)
+        return play(self, tasks, *arguments)
+
+    options = ["eval.num_episodes=4", "trainer.eval_interval=1"]
+    with monkeypatch.context() as patch, pytest.raises(Interrupted, match="step 1 is saved"):
+        patch.setattr("vlm_rl.evaluation.evaluator.CHUNK_ROWS", 2)
+        patch.setattr(Rollout, "play", play_and_signal)
+        train_colours(tiny("qwen2_vl"), run, *options)
+    assert batches == [2] and (run / "checkpoints/step_1").is_dir()
+    train_colours(tiny("qwen2_vl"), run, *options)
+    assert [entry["step"] for entry in read_records(run / "evaluations.jsonl")] == [0, 1, 2]
 
 
 def test_the_critic_warms_up_alone_at_its_own_rate(tiny, tmp_path):

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +36,8 @@ from vlm_rl.rollout.plain import PlainEngine
 from vlm_rl.seeds import derive_seed
 from vlm_rl.settings import LoraSettings, ModelSettings, Settings
 from vlm_rl.tasks import TaskCheck, Tasks
-from vlm_rl.trainer import Trainer
-from vlm_rl.types import Stage
+from vlm_rl.trainer import Evaluate, Trainer
+from vlm_rl.types import Group, Stage, Task
 
 log = logging.getLogger(__name__)
 
@@ -132,12 +131,18 @@ def check_stages(settings: Settings, sampler: TaskSampler) -> None:
         sampler.check_stage(Stage(index, stage.name, stage.params))
 
 
-def build_evaluate(
-    settings: Settings, tasks: Tasks, evaluator: Evaluator, policy: Policy, engine: Engine
-) -> Callable[[bool], Evaluation]:
+def build_evaluate(settings: Settings, tasks: Tasks, evaluator: Evaluator, policy: Policy, engine: Engine) -> Evaluate:
     sampling = replace(settings.sampling, temperature=settings.eval.temperature, top_k=0, top_p=1.0)
-    play = partial(Rollout(tasks.envs, policy.family, engine, sampling).play, group_size=1)
-    return lambda with_control: evaluator.run(play, with_control and settings.eval.shuffled_images)
+    rollout = Rollout(tasks.envs, policy.family, engine, sampling)
+
+    def evaluate(with_control: bool, before_batch: Callable[[], None] = lambda: None) -> Evaluation:
+        def play(batch: list[Task], group_size: int = 1) -> list[Group]:
+            before_batch()
+            return rollout.play(batch, group_size)
+
+        return evaluator.run(play, with_control and settings.eval.shuffled_images)
+
+    return evaluate
 
 
 def build_trainer(

@@ -69,7 +69,7 @@ def _evaluate_models(
     def run(one: build.ModelLoader) -> Evaluation:
         evaluator = tasks.evaluator(dataset, build.task_check(tasks, one))
         with build.sampling_engine(one, settings) as (policy, engine):
-            return build.build_evaluate(settings, tasks, evaluator, policy, engine)(one is loader)
+            return build.build_evaluate(settings, tasks, evaluator, policy, engine)(with_control=one is loader)
 
     model, *baselines = map(run, loaders)
     return model, next(iter(baselines), None), {"path": settings.model.path, **asdict(source)}

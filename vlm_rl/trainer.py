@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 from vlm_rl.algorithms.algorithm import Algorithm
 from vlm_rl.backends.backend import Backend
@@ -24,6 +24,10 @@ from vlm_rl.tracking import Log
 from vlm_rl.types import Group, Metrics
 
 
+class Evaluate(Protocol):
+    def __call__(self, with_control: bool, before_batch: Callable[[], None] = ...) -> Evaluation: ...
+
+
 @dataclass
 class Trainer:
     settings: TrainerSettings
@@ -34,7 +38,7 @@ class Trainer:
     backend: Backend
     guards: Guards
     checkpoints: Checkpoints
-    evaluate: Callable[[bool], Evaluation] | None  # its argument: with the controls
+    evaluate: Evaluate | None
     step: int = 0  # finished steps
     resumed: Path | None = None
 
@@ -43,13 +47,13 @@ class Trainer:
         with closing(rollout.engine):
             if self.evaluate and not gather(log.has_baseline)[0]:
                 rollout.sync_weights(0, self.backend)
-                log.log_eval(0, "baseline", self.evaluate(False))
+                log.log_eval(0, "baseline", self.evaluate(with_control=False))
             if self.resumed:
                 self.backend.load(self.resumed)
             rollout.sync_weights(self.step, self.backend)
             self.take_steps(log)
             if self.evaluate:
-                log.log_eval(self.step, "model", self.evaluate(True))
+                log.log_eval(self.step, "model", self.evaluate(with_control=True))
 
     def take_steps(self, log: Log) -> None:
         clock = Stopwatch()
@@ -57,7 +61,8 @@ class Trainer:
             try:
                 while self.step < self.settings.total_steps:
                     if self.evaluate and self._due(self.settings.eval_interval):
-                        log.log_eval(self.step, "model", self.evaluate(False))
+                        evaluation = self.evaluate(with_control=False, before_batch=partial(self._heed, stop))
+                        log.log_eval(self.step, "model", evaluation)
                     self.take_step(log, clock, stop)
                     if self.step == self.settings.total_steps or self._due(self.settings.checkpoint_interval):
                         self.save(log)
