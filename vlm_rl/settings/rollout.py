@@ -99,7 +99,7 @@ class RolloutSettings:
                 raise UserError(f"rollout.{key} {reason}")
 
 
-@cache  # one that has passed is not started again
+@cache  # a refusal is not kept
 def _check_interpreter(python: str) -> None:
     if not shutil.which(python):
         raise UserError(f"rollout.python={python} is not a program: give the path of SGLang's bin/python")
@@ -110,8 +110,8 @@ def _check_interpreter(python: str) -> None:
         raise UserError(f"rollout.python={python} does not run ({error}): give SGLang's bin/python") from None
     if not version:
         raise UserError(
-            f"rollout=sglang, but {python} has no SGLang: `pip install sglang` in an environment of its "
-            "own and set rollout.python to its bin/python, or set rollout=embedded"
+            f"rollout=sglang, but {python} has no SGLang: `pip install sglang` in an environment of its own and "
+            "set rollout.python to its bin/python, or set rollout=embedded"
         )
     check_sglang_version(version, python)
 
