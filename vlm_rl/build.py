@@ -155,7 +155,8 @@ def build_trainer(
     sampler = checked_sampler(settings, tasks, train, loader)
     if val is not None:
         checked_sampler(settings, tasks, val, loader)
-    checkpoints = Checkpoints(run, loader.source, _identity(settings, train, loader), settings.trainer.keep_checkpoints)
+    identity = _identity(settings, tasks.provenance_of(train), loader)
+    checkpoints = Checkpoints(run, loader.source, identity, settings.trainer.keep_checkpoints)
     check_shared(run)
     resumed = checkpoint_to_resume(run, settings.resume)
     state = checkpoints.resume_from(resumed) if resumed else {"step": 0}
@@ -194,7 +195,8 @@ def _with_correction(settings: Settings) -> AlgorithmSettings:
     return settings.algorithm
 
 
-def _identity(settings: Settings, train: Dataset, loader: ModelLoader) -> dict[str, Any]:
+def _identity(settings: Settings, train: dict[str, Any], loader: ModelLoader) -> dict[str, Any]:
+    """What may not change on resuming. `train` is the training data's provenance."""
     return {
         "model.path": origin_of(loader.checkpoint) if loader.checkpoint else loader.source.base,
         "model.revision": loader.source.revision,
@@ -203,8 +205,8 @@ def _identity(settings: Settings, train: Dataset, loader: ModelLoader) -> dict[s
         "model.train_projector": settings.model.train_projector,
         "algorithm.name": settings.algorithm.name,
         "seed": settings.seed,
-        "the number of rows in data.train": len(train),
-        "the fingerprint of data.train's content": train.fingerprint(),
+        "the number of rows in data.train": train["rows"],
+        "the fingerprint of data.train's content": train["fingerprint"],
         "data.shuffle": settings.data.shuffle,
         "data.balance_by": settings.data.balance_by,
         "curriculum.name": settings.curriculum.name,

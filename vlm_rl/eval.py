@@ -27,7 +27,7 @@ def evaluate(settings: Settings) -> float | None:
     warn_of_one_process(settings)
 
     from vlm_rl.report import refresh
-    from vlm_rl.tasks import TaskCheck, Tasks, provenance_of
+    from vlm_rl.tasks import TaskCheck, Tasks
     from vlm_rl.tracking import check_evaluation_folder, write_evaluation, write_provenance
 
     assert settings.output_dir
@@ -42,7 +42,7 @@ def evaluate(settings: Settings) -> float | None:
         else:
             model, baseline, origin = _evaluate_models(settings, tasks, dataset)
         write_settings(settings, folder)
-        write_provenance(folder, origin, {dataset.key: provenance_of(dataset)})
+        write_provenance(folder, origin, {dataset.key: tasks.provenance_of(dataset)})
         write_evaluation(folder, model, baseline)
         if page := refresh(folder):
             print(f"The report is {page}")

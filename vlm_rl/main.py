@@ -38,7 +38,7 @@ def train(settings: Settings) -> float | None:
 def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     # Imported late, and torch last, so that each mistake is reported as early as it can be.
     from vlm_rl.pruning import keep_start, start_of
-    from vlm_rl.tasks import Tasks, provenance_of
+    from vlm_rl.tasks import Tasks
     from vlm_rl.tracking import Log, RunLog, check_run_format, write_provenance
 
     folder, total_steps = Path(str(settings.output_dir)), settings.trainer.total_steps
@@ -65,7 +65,7 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     if loader.checkpoint:
         keep_start(folder, loader.checkpoint)
     write_settings(settings, folder)
-    data = {dataset.key: provenance_of(dataset) for dataset in (train_set, val_set) if dataset is not None}
+    data = {dataset.key: tasks.provenance_of(dataset) for dataset in (train_set, val_set) if dataset is not None}
     write_provenance(folder, {"path": settings.model.path, **asdict(loader.source)}, data)
     if go_on:
         log.info(f"To go on after an interruption: {go_on}")

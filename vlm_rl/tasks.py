@@ -124,6 +124,7 @@ class Tasks:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._fingerprints: dict[Dataset, str] = {}  # taking one reads from every file
         self.envs, self.routes = build_envs(settings.env)
         if settings.curriculum.name == "geospot" and not any("geospot" in name for name in self.envs):
             log.warning(
@@ -147,6 +148,11 @@ class Tasks:
         log.info(f"{key}: {len(dataset):,} rows of {origin}")
         return dataset
 
+    def provenance_of(self, dataset: Dataset) -> dict[str, Any]:
+        if dataset not in self._fingerprints:
+            self._fingerprints[dataset] = dataset.fingerprint()
+        return {"source": dataset.name, "rows": len(dataset), "fingerprint": self._fingerprints[dataset]}
+
     def check(self, count_tokens: CountTokens, context_length: int, training: bool) -> TaskCheck:
         settings = self._settings
         room = (settings.sampling.max_episode_tokens or context_length) - 1
@@ -163,7 +169,3 @@ class Tasks:
 def _ground_truths(dataset: Dataset, router: Router, env: str) -> Iterator[Any]:
     labels = dataset.column("reward_model.ground_truth")
     return (labels[index] for index in router.route_rows(env))
-
-
-def provenance_of(dataset: Dataset) -> dict[str, Any]:
-    return {"source": dataset.name, "rows": len(dataset), "fingerprint": dataset.fingerprint()}
