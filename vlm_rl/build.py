@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from vlm_rl.curriculum import Curriculum
 from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Router
 from vlm_rl.data.sampler import TaskSampler
-from vlm_rl.distributed import world_size
+from vlm_rl.distributed import gather, world_size
 from vlm_rl.errors import UserError
 from vlm_rl.evaluation import Evaluation, Evaluator
 from vlm_rl.guards import Guards
@@ -29,6 +28,7 @@ from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.plain import PlainPolicy
 from vlm_rl.models.policy import FastPolicy, Policy
 from vlm_rl.models.weights import OwnWeights, WeightSource
+from vlm_rl.pruning import origin_of
 from vlm_rl.rollout.embedded import EmbeddedEngine
 from vlm_rl.rollout.engine import Engine
 from vlm_rl.rollout.episodes import Rollout
@@ -36,8 +36,8 @@ from vlm_rl.rollout.plain import PlainEngine
 from vlm_rl.seeds import derive_seed
 from vlm_rl.settings import LoraSettings, ModelSettings, Settings
 from vlm_rl.tasks import TaskCheck, Tasks
-from vlm_rl.trainer import Trainer
-from vlm_rl.types import Stage
+from vlm_rl.trainer import Evaluate, Trainer
+from vlm_rl.types import Group, Stage, Task
 
 log = logging.getLogger(__name__)
 
@@ -108,31 +108,41 @@ def build_backend(loader: ModelLoader, settings: Settings, needs: Needs) -> Back
     return backend(policy, settings, needs.reference, start)
 
 
-def task_check(tasks: Tasks, loader: ModelLoader, demonstrations: bool = False) -> TaskCheck:
-    return tasks.check(loader.family.count_tokens, loader.family.context_length, demonstrations)
+def task_check(tasks: Tasks, loader: ModelLoader, training: bool = False) -> TaskCheck:
+    return tasks.check(loader.family.count_tokens, loader.family.context_length, training)
 
 
 def checked_sampler(settings: Settings, tasks: Tasks, dataset: Dataset, loader: ModelLoader) -> TaskSampler:
     """A sampler whose data set has passed the check of a sample of its rows."""
     training = dataset.key == "data.train"
     data = settings.data if training else replace(settings.data, balance_by=None)
-    supervised = training and (settings.algorithm.name == "sft" or settings.trainer.sft_steps > 0)
     router = Router(dataset, tasks.routes, allow_empty=not training)
     routes = [route for route in tasks.routes if len(router.route_rows(route.env))]
-    sampler = TaskSampler(dataset, routes, data, settings.seed, task_check(tasks, loader, supervised))
+    sampler = TaskSampler(dataset, routes, data, settings.seed, task_check(tasks, loader, training))
     sampler.check_sample()
-    if training:  # a mistake in a late stage's parameters must not wait for that stage
-        for index, stage in enumerate(settings.curriculum.stages):
-            sampler.check_stage(Stage(index, stage.name, stage.params))
+    if training:
+        check_stages(settings, sampler)
     return sampler
 
 
-def build_evaluate(
-    settings: Settings, tasks: Tasks, evaluator: Evaluator, policy: Policy, engine: Engine
-) -> Callable[[bool], Evaluation]:
+def check_stages(settings: Settings, sampler: TaskSampler) -> None:
+    """A mistake in a late stage's parameters must not wait for that stage."""
+    for index, stage in enumerate(settings.curriculum.stages):
+        sampler.check_stage(Stage(index, stage.name, stage.params))
+
+
+def build_evaluate(settings: Settings, tasks: Tasks, evaluator: Evaluator, policy: Policy, engine: Engine) -> Evaluate:
     sampling = replace(settings.sampling, temperature=settings.eval.temperature, top_k=0, top_p=1.0)
-    play = partial(Rollout(tasks.envs, policy.family, engine, sampling).play, group_size=1)
-    return lambda with_control: evaluator.run(play, with_control and settings.eval.shuffled_images)
+    rollout = Rollout(tasks.envs, policy.family, engine, sampling)
+
+    def evaluate(with_control: bool, before_batch: Callable[[], None] = lambda: None) -> Evaluation:
+        def play(batch: list[Task], group_size: int = 1) -> list[Group]:
+            before_batch()
+            return rollout.play(batch, group_size)
+
+        return evaluator.run(play, with_control and settings.eval.shuffled_images)
+
+    return evaluate
 
 
 def build_trainer(
@@ -145,7 +155,8 @@ def build_trainer(
     sampler = checked_sampler(settings, tasks, train, loader)
     if val is not None:
         checked_sampler(settings, tasks, val, loader)
-    checkpoints = Checkpoints(run, loader.source, _identity(settings, train, loader), settings.trainer.keep_checkpoints)
+    identity = _identity(settings, tasks.provenance_of(train), loader)
+    checkpoints = Checkpoints(run, loader.source, identity, settings.trainer.keep_checkpoints)
     check_shared(run)
     resumed = checkpoint_to_resume(run, settings.resume)
     state = checkpoints.resume_from(resumed) if resumed else {"step": 0}
@@ -155,7 +166,7 @@ def build_trainer(
         )
 
     algorithm = Algorithm(_with_correction(settings), settings.sampling.max_new_tokens)
-    evaluator = None if val is None else tasks.evaluator(val, task_check(tasks, loader))
+    evaluator = None if val is None else tasks.evaluator(val, task_check(tasks, loader), gather)
     backend = build_backend(loader, settings, algorithm.needs)
     engine = open_engine(backend.policy, loader, settings)
     rollout = Rollout(tasks.envs, loader.family, engine, settings.sampling)
@@ -184,17 +195,18 @@ def _with_correction(settings: Settings) -> AlgorithmSettings:
     return settings.algorithm
 
 
-def _identity(settings: Settings, train: Dataset, loader: ModelLoader) -> dict[str, Any]:
+def _identity(settings: Settings, train: dict[str, Any], loader: ModelLoader) -> dict[str, Any]:
+    """What may not change on resuming. `train` is the training data's provenance."""
     return {
-        "model.path": str(loader.checkpoint.resolve()) if loader.checkpoint else loader.source.base,
+        "model.path": origin_of(loader.checkpoint) if loader.checkpoint else loader.source.base,
         "model.revision": loader.source.revision,
         "model.lora": asdict(settings.model.lora),
         "model.freeze_vision": settings.model.freeze_vision,
         "model.train_projector": settings.model.train_projector,
         "algorithm.name": settings.algorithm.name,
         "seed": settings.seed,
-        "the number of rows in data.train": len(train),
-        "the fingerprint of data.train's content": train.fingerprint(),
+        "the number of rows in data.train": train["rows"],
+        "the fingerprint of data.train's content": train["fingerprint"],
         "data.shuffle": settings.data.shuffle,
         "data.balance_by": settings.data.balance_by,
         "curriculum.name": settings.curriculum.name,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlm_rl.config import run_command, write_settings
+from vlm_rl.disk import locked
 from vlm_rl.errors import UserError
 from vlm_rl.settings import Settings
 from vlm_rl.validation import warn_of_one_process
@@ -26,9 +27,8 @@ def evaluate(settings: Settings) -> float | None:
     warn_of_one_process(settings)
 
     from vlm_rl.report import refresh
-    from vlm_rl.tasks import TaskCheck, Tasks, provenance_of
+    from vlm_rl.tasks import TaskCheck, Tasks
     from vlm_rl.tracking import check_evaluation_folder, write_evaluation, write_provenance
-    from vlm_rl.tracking.files import locked
 
     assert settings.output_dir
     folder = Path(settings.output_dir)
@@ -42,7 +42,7 @@ def evaluate(settings: Settings) -> float | None:
         else:
             model, baseline, origin = _evaluate_models(settings, tasks, dataset)
         write_settings(settings, folder)
-        write_provenance(folder, origin, {dataset.key: provenance_of(dataset)})
+        write_provenance(folder, origin, {dataset.key: tasks.provenance_of(dataset)})
         write_evaluation(folder, model, baseline)
         if page := refresh(folder):
             print(f"The report is {page}")
@@ -69,7 +69,7 @@ def _evaluate_models(
     def run(one: build.ModelLoader) -> Evaluation:
         evaluator = tasks.evaluator(dataset, build.task_check(tasks, one))
         with build.sampling_engine(one, settings) as (policy, engine):
-            return build.build_evaluate(settings, tasks, evaluator, policy, engine)(one is loader)
+            return build.build_evaluate(settings, tasks, evaluator, policy, engine)(with_control=one is loader)
 
     model, *baselines = map(run, loaders)
     return model, next(iter(baselines), None), {"path": settings.model.path, **asdict(source)}

@@ -15,7 +15,7 @@ from vlm_rl.envs.base import BaseEnv
 from vlm_rl.envs.options import require_number
 from vlm_rl.envs.stepping import FailedReset, reset_env, within_limit
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.evaluation import Evaluator
+from vlm_rl.evaluation.evaluator import Evaluator, Gather
 from vlm_rl.settings import Settings
 from vlm_rl.targets import describe_error, instantiate
 from vlm_rl.types import Observation, Task, text_of
@@ -124,6 +124,7 @@ class Tasks:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._fingerprints: dict[Dataset, str] = {}  # taking one reads from every file
         self.envs, self.routes = build_envs(settings.env)
         if settings.curriculum.name == "geospot" and not any("geospot" in name for name in self.envs):
             log.warning(
@@ -147,20 +148,24 @@ class Tasks:
         log.info(f"{key}: {len(dataset):,} rows of {origin}")
         return dataset
 
-    def check(self, count_tokens: CountTokens, context_length: int, demonstrations: bool = False) -> TaskCheck:
-        room = (self._settings.sampling.max_episode_tokens or context_length) - 1
-        return TaskCheck(self.envs, count_tokens, min(self._settings.data.max_prompt_tokens, room), demonstrations)
+    def provenance_of(self, dataset: Dataset) -> dict[str, Any]:
+        if dataset not in self._fingerprints:
+            self._fingerprints[dataset] = dataset.fingerprint()
+        return {"source": dataset.name, "rows": len(dataset), "fingerprint": self._fingerprints[dataset]}
 
-    def evaluator(self, dataset: Dataset, check: TaskCheck) -> Evaluator:
+    def check(self, count_tokens: CountTokens, context_length: int, training: bool) -> TaskCheck:
+        settings = self._settings
+        room = (settings.sampling.max_episode_tokens or context_length) - 1
+        supervised = training and (settings.algorithm.name == "sft" or settings.trainer.sft_steps > 0)
+        return TaskCheck(self.envs, count_tokens, min(settings.data.max_prompt_tokens, room), supervised)
+
+    def evaluator(self, dataset: Dataset, check: TaskCheck, gather: Gather | None = None) -> Evaluator:
         settings, router = self._settings, Router(dataset, self.routes, allow_empty=True)
         in_use = check if settings.eval.replies else check.unless_env_fails
-        return Evaluator(dataset, router, self.envs, settings.eval, settings.data.on_bad_row, settings.seed, in_use)
+        on_bad_row = settings.data.on_bad_row
+        return Evaluator(dataset, router, self.envs, settings.eval, on_bad_row, settings.seed, in_use, gather)
 
 
 def _ground_truths(dataset: Dataset, router: Router, env: str) -> Iterator[Any]:
     labels = dataset.column("reward_model.ground_truth")
     return (labels[index] for index in router.route_rows(env))
-
-
-def provenance_of(dataset: Dataset) -> dict[str, Any]:
-    return {"source": dataset.name, "rows": len(dataset), "fingerprint": dataset.fingerprint()}

@@ -32,16 +32,19 @@ from vlm_rl.types import Episode, Group, Prompt, Reply, Row, Task, Turn
 
 if TYPE_CHECKING:
     from vlm_rl.data.dataset import Dataset
-    from vlm_rl.data.sampler import Router
+    from vlm_rl.data.router import Router
     from vlm_rl.settings import EvalSettings
 
 Play = Callable[..., list[Group]]
+Gather = Callable[[BadRow | None], list[BadRow | None]]
 
 CHUNK_ROWS = 32  # rows whose images are in memory at once
 THUMBNAIL_ROWS = 64
 
 
 class Evaluator:
+    """Across ranks, every one makes the same calls, and `gather` gives each the values of all."""
+
     def __init__(
         self,
         dataset: Dataset,
@@ -51,20 +54,19 @@ class Evaluator:
         on_bad_row: str,
         seed: int,
         check: Callable[[Task], None],
+        gather: Gather | None = None,
     ) -> None:
-        if settings.num_episodes < -1:
-            raise UserError(f"eval.num_episodes={settings.num_episodes}: give a count, -1 for every row, or 0 for off")
         self._dataset, self._router, self._envs, self._check = dataset, router, envs, check
-        self._num_episodes, self._on_bad_row, self._seed = settings.num_episodes, on_bad_row, seed
-        self._settings = settings
-        self._constants = ConstantAnswers(envs, lambda rows: filter(None, self._tasks(rows)), settings.constant_answers)
+        self._settings, self._on_bad_row, self._seed = settings, on_bad_row, seed
+        self._gather = gather or (lambda own: [own])
+        self._constants = ConstantAnswers(envs, self._played_tasks, settings.constant_answers)
         _check_fields(dataset, settings.breakdowns or [])
         self._reported: set[int] = set()
         self._indices: Sequence[int] = range(len(dataset))
-        if 0 <= self._num_episodes < len(dataset):
-            self._indices = sorted(random.Random(derive_seed(seed, "eval")).sample(self._indices, self._num_episodes))
-        elif self._num_episodes > len(dataset) and not settings.replies:
-            notify(f"eval.num_episodes={self._num_episodes}, but data.val has {len(dataset)} rows: each is played once")
+        if 0 <= (count := settings.num_episodes) < len(dataset):
+            self._indices = sorted(random.Random(derive_seed(seed, "eval")).sample(self._indices, count))
+        elif count > len(dataset) and not settings.replies:
+            notify(f"eval.num_episodes={count}, but data.val has {len(dataset)} rows: each is played once")
 
     def run(self, play: Play, shuffled_images: bool = False) -> Evaluation:
         """`play` gives a group for each task, in order: of one episode, unless it is given a `group_size`."""
@@ -90,7 +92,7 @@ class Evaluator:
     def score_replies(self, path: str | Path) -> Evaluation:
         """One episode for each line of `eval.replies`, in order. No model is involved."""
         lines = read_replies(Path(path).expanduser(), len(self._dataset))
-        if self._num_episodes != -1:
+        if self._settings.num_episodes != -1:
             notify(f"eval.num_episodes does not apply to eval.replies: all {len(lines)} replies are scored")
         evaluation, groups = self._collect("scoring", self._replay_all(lines), len(lines))
         if unfinished := evaluation.results["truncated"]:
@@ -118,17 +120,27 @@ class Evaluator:
         return evaluation
 
     def _tasks(self, indices: Sequence[int]) -> Iterator[Task | None]:
-        """None stands for a bad row that is skipped."""
-        for index, row in zip(indices, self._dataset.rows(indices), strict=True):
-            task = row if isinstance(row, BadRow) else self._checked(row)
-            if isinstance(task, BadRow) and self._on_bad_row != "skip":
-                raise BadRow(f"{task}\nMend the row, or set data.on_bad_row=skip.")
-            if isinstance(task, BadRow) and index not in self._reported:
+        """None stands for a bad row that is skipped. A download may fail on one rank alone: the row is bad on all."""
+        for index, task in zip(indices, map(self._checked, self._dataset.rows(indices)), strict=True):
+            fault = next(filter(None, self._gather(task if isinstance(task, BadRow) else None)), None)
+            if fault and self._on_bad_row != "skip":
+                raise BadRow(f"{fault}\nMend the row, or set data.on_bad_row=skip.")
+            if fault and index not in self._reported:
                 self._reported.add(index)
-                notify(f"Evaluation skips {task}")
-            yield task if isinstance(task, Task) else None
+                notify(f"Evaluation skips {fault}")
+            yield task if isinstance(task, Task) and not fault else None
 
-    def _checked(self, row: Row) -> Task | BadRow:
+    def _played_tasks(self, indices: Sequence[int]) -> Iterator[Task]:
+        """Rows that have loaded before. Each rank scores constant answers alone, so a fault must not stop one."""
+        for task in map(self._checked, self._dataset.rows(indices)):
+            if isinstance(task, BadRow):
+                notify(f"The constant answers skip {task}")
+            else:
+                yield task
+
+    def _checked(self, row: Row | BadRow) -> Task | BadRow:
+        if isinstance(row, BadRow):
+            return row
         seed = derive_seed(self._seed, "eval", row.index)
         task = Task(row, self._router.env_of(row.index), seed=seed, evaluation=True)
         try:
