@@ -57,7 +57,7 @@ class Guards:
             raise LastingFault(f"every reward failed for {self._patience} steps. Mend this first: {reason}")
         if self._lasts("gradients", metrics.get("optim/skipped") == 1):
             raise LastingFault(
-                f"the gradient was not finite for {self._patience} steps: lower optim.lr, and check the rewards"
+                f"the loss or gradient was not finite for {self._patience} steps: lower optim.lr, and check the rewards"
             )
 
     def _lasts(self, fault: str, present: bool) -> bool:

@@ -95,6 +95,15 @@ def test_a_gradient_that_is_not_finite_changes_nothing(tiny):
     assert update(backend, groups)["optim/skipped"] == 0
 
 
+def test_a_loss_that_is_not_finite_changes_nothing_even_if_its_gradient_is(tiny):
+    policy = load_policy(tiny("qwen2_vl"))
+    backend, groups = backend_for(policy), random_groups(policy.family, mixed_rows()[:1])
+    update(backend, groups)
+    before = snapshot(policy)
+    assert backend.update(groups, lambda scores, *_: (scores.logprobs.sum() + torch.inf, {}), 2)["optim/skipped"] == 1
+    assert not changed(policy, before)
+
+
 def test_small_steps_add_up_in_bfloat16(device):
     weight = torch.nn.Parameter(torch.full((4,), 0.0078125, dtype=torch.bfloat16, device=device))
     optimizer = MasterAdamW({"weight": weight}, OptimSettings(lr=5e-7))
