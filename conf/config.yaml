@@ -1,4 +1,4 @@
-# Keys that no file here sets have their defaults in vlm_rl/settings.py.
+# Keys that no file here sets have their defaults in vlm_rl/settings/.
 defaults:
   - schema
   - _self_

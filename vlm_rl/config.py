@@ -193,7 +193,7 @@ def _register(config_dir: str | None = None, about: str = "", writes_folder: boo
             raise UserError(f"{path} is not valid YAML: {error}") from None
         if isinstance(recipe, DictConfig):
             store.store(name, recipe, group="recipe", package="_global_")
-            lines.append(f"  {name:<32}{str(recipe.get('about', '')).partition('. ')[0]}")
+            lines.append(f"  {name:<{max(map(len, recipes))}}  {str(recipe.get('about', '')).partition('. ')[0]}")
     OmegaConf.register_new_resolver(
         "folder", lambda chosen, default: os.path.expanduser(chosen or default), replace=True
     )

@@ -56,7 +56,8 @@ def test_good_data_gets_its_lengths_a_prompt_and_its_answers_scored(run):
     assert f"prompt tokens: min {length}, median {length}, 95th percentile {length + 12}, max {length + 12}" in shown
     assert "<|vision_start|>[4 x <|image_pad|>]<|vision_end|>Which?" in shown and "| Answer with a single" in shown
     assert "3 of 3 scored are accepted; they earn 1 on average, and a meaningless reply 0\n" in shown
-    assert re.findall("Warning: (.*)", shown) == ["1 true answers exceed sampling.max_new_tokens and cannot be said"]
+    [warning] = re.findall("Warning: (.*)", shown)
+    assert re.fullmatch(r"1 true answers exceed sampling.max_new_tokens: set \S+=\d+ or more", warning)
 
 
 def test_every_bad_row_of_both_sets_is_named_at_once(run):

@@ -65,6 +65,11 @@ def test_what_the_template_would_drop_is_refused(tiny, content):
         family_of(tiny("qwen3_vl")).render((*ask("Hello"), Message("system", content)))
 
 
+def test_an_opening_without_messages_is_a_bad_row(tiny):
+    with pytest.raises(BadRow, match="no message"):
+        family_of(tiny("qwen3_vl")).render(())
+
+
 def test_max_pixels_shrinks_images(tiny):
     image = Image.new("RGB", (256, 256))
     assert family_of(tiny("qwen3_vl"), max_pixels=128 * 128).lay_out(image).num_tokens == 16

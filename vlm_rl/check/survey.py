@@ -66,7 +66,8 @@ class Survey:
         if lengths := [length for answers in self._answers.values() for length in answers.lengths]:
             lines.append(f"  true answer tokens: {_spread(lengths)}; limit {sampling.max_new_tokens:,}")
             if too_long := sum(length > sampling.max_new_tokens for length in lengths):
-                lines.append(f"  Warning: {too_long:,} true answers exceed sampling.max_new_tokens and cannot be said")
+                fix = f"set sampling.max_new_tokens={max(lengths)} or more"
+                lines.append(f"  Warning: {too_long:,} true answers exceed sampling.max_new_tokens: {fix}")
         lines += [f"  true answers in {env}: {answers.describe()}" for env, answers in self._answers.items()]
         if self._rejected:
             lines.append(f"  Warning: the reward rejects these rows' own labels:\n{_listing(self._rejected)}")

@@ -30,6 +30,8 @@ class Chat:
 
     def opening(self, messages: Observation, tokenize: Callable[[str], list[int]]) -> list[int]:
         """The tokens of a conversation, up to where the model speaks."""
+        if not messages:
+            raise BadRow("the env's `reset` gave no message: return some text or an image")
         text, quoted = self._render(messages)
         return self._unquote(tokenize(text), quoted)
 
