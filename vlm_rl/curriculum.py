@@ -206,8 +206,7 @@ class RowPriorities:
 
 
 def rewards_of(group: Group) -> list[float]:
-    rewards = (episode.reward for episode in group.episodes if episode.stop_reason != "error")
-    return [float(reward) for reward in rewards if reward is not None and math.isfinite(reward)]
+    return [float(episode.reward or 0) for episode in group.episodes if not episode.failed]
 
 
 def spread_of(rewards: Sequence[float]) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -134,6 +135,11 @@ class Episode:
     def reward(self) -> float | None:
         rewards = [turn.reward for turn in self.turns if turn.reward is not None]
         return sum(rewards) if len(rewards) == len(self.turns) else None
+
+    @property
+    def failed(self) -> bool:
+        """Then it is left out of the update and of every mean."""
+        return self.stop_reason == "error" or (reward := self.reward) is None or not math.isfinite(reward)
 
     @property
     def info(self) -> dict[str, Any]:

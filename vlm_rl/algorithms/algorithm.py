@@ -1,6 +1,5 @@
 """One class for every algorithm: it turns groups into per-token targets, and a model's scores into a loss."""
 
-import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -91,9 +90,8 @@ class Algorithm:
         return metrics
 
     def _trains(self, episode: Episode) -> bool:
-        failed = episode.reward is None or not math.isfinite(episode.reward) or episode.stop_reason == "error"
         dropped = episode.truncated and self.settings.on_truncation == "drop"
-        return not failed and not dropped and bool(episode.reply_token_ids)
+        return not episode.failed and not dropped and bool(episode.reply_token_ids)
 
     def _env_rewards(self, episode: Episode) -> Tensor:
         """One value a token: each turn's reward, on the turn's last token."""

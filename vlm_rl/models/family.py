@@ -28,6 +28,12 @@ class ModelFiles:
     eos_token_ids: tuple[int, ...]
 
 
+def kv_shape(text_config: Any) -> tuple[int, int, int]:
+    """Of one token's keys: layers, heads and head size."""
+    head_size = getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
+    return text_config.num_hidden_layers, text_config.num_key_value_heads, head_size
+
+
 def _with_digests(prompt: Prompt) -> Prompt:
     def identified(item: PromptImage) -> PromptImage:
         image = item.image.convert("RGB") if item.image.mode != "RGB" else item.image  # so that a palette counts
@@ -55,13 +61,6 @@ class ModelFamily(ABC):
             raise UserError(f"{files.name} has no end-of-turn token: set eos_token_id in its generation_config.json")
         self.end_of_turn_id = ends[0]
         self.stop_ids = frozenset(ends)
-
-    @property
-    def kv_shape(self) -> tuple[int, int, int]:
-        """Of one token's keys: layers, heads and head size."""
-        config = self.text_config
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return config.num_hidden_layers, config.num_key_value_heads, head_size
 
     def render(self, messages: Observation) -> Prompt:
         return _with_digests(self._tokens(messages, opening=True))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlm_rl.batching import runs_that_fit
 from vlm_rl.models.attention import BranchAttention
+from vlm_rl.models.family import kv_shape
 from vlm_rl.models.lean import LeanDecoder
 from vlm_rl.models.packing import Tree, pack
 from vlm_rl.models.policy import FastPolicy
@@ -80,7 +81,7 @@ class EmbeddedEngine(Engine):
         self._policy = policy
         self._device = policy.device
         config = policy.family.text_config
-        self._kv_shape = policy.family.kv_shape
+        self._kv_shape = kv_shape(config)
         self._like = policy.model.get_input_embeddings().weight
         on_gpu = self._device.type == "cuda"
         default_bytes = torch.cuda.get_device_properties(self._device).total_memory // 4 if on_gpu else 4 << 30

@@ -1,6 +1,5 @@
 """Episodes boiled down to numbers."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
@@ -13,8 +12,7 @@ PART_PREFIX = "reward/"
 
 def reward_of(episode: Episode) -> float | None:
     """None if the episode failed."""
-    reward = episode.reward
-    return None if episode.stop_reason == "error" or reward is None or not math.isfinite(reward) else float(reward)
+    return None if episode.failed else float(episode.reward or 0)
 
 
 def rewards_of(episodes: Iterable[Episode]) -> list[float]:

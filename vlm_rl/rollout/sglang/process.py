@@ -1,6 +1,7 @@
 """A server that the run starts: its command line, its environment and its life."""
 
 import json
+import math
 import os
 import signal
 import socket
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vlm_rl.models.family import ModelFamily
+from vlm_rl.models.family import ModelFamily, kv_shape
 from vlm_rl.models.smolvlm import SmolVLM
 from vlm_rl.models.trained import ModelSource
 from vlm_rl.rollout.sglang.client import ServerError
@@ -45,8 +46,7 @@ def server_arguments(settings: Settings, source: ModelSource, text_config: Any, 
         "log-level": "warning",
     }
     if rollout.kv_cache_mb or gpu is None:
-        head_size = getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
-        numbers = 2 * text_config.num_hidden_layers * text_config.num_key_value_heads * head_size
+        numbers = 2 * math.prod(kv_shape(text_config))
         tokens = ((rollout.kv_cache_mb or _CPU_CACHE_MB) << 20) // (numbers * (4 if source.dtype == "float32" else 2))
         flags["max-total-tokens"] = tokens if rollout.kv_cache_mb else min(tokens, _CPU_CACHE_TOKENS)
     if source.lora.rank:
