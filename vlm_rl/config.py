@@ -58,8 +58,9 @@ def run_command(command: Callable[[Settings], Any], about: str, writes_folder: b
         try:
             return command(settings)
         finally:
-            if sweeping and Path(settings.output_dir, "config.yaml").exists():
-                refresh(HydraConfig.get().sweep.dir)
+            has_begun = Path(settings.output_dir, "config.yaml").exists()
+            if sweeping and has_begun and (page := refresh(HydraConfig.get().sweep.dir)):
+                print(f"The sweep's jobs so far are compared in {page}")
 
     _log_to_console()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and they are explained here

@@ -49,7 +49,7 @@ class RunLog(Log):
     """Log a step before saving its checkpoint: opening the log drops everything after `finished_steps`.
 
     `mixed_envs` keeps the per-env metrics coming in steps that happen to draw from one env alone.
-    `on_checkpoint` is called after each checkpoint, and when the run has finished.
+    `on_checkpoint` is called after each checkpoint, and when the run has finished. It may return a report's path.
     """
 
     def __init__(
@@ -155,7 +155,8 @@ class RunLog(Log):
         reward = "" if summary["final_reward"] is None else f", final training reward {summary['final_reward']:.3f}"
         print(f"{summary['total_steps']} steps, {summary['total_episodes']} episodes{reward}")
         print(f"The run is in {self.folder}")
-        self._on_checkpoint()
+        if page := self._on_checkpoint():
+            print(f"Its report is {page}")
         return summary
 
     def _log_events(self, step: int, groups: Sequence[Group]) -> None:
