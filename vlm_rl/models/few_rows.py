@@ -19,7 +19,8 @@ class Projection:
 
     def __init__(self, linears: Sequence[Any], norm: Any = None) -> None:
         self._linears, self._norm = linears, norm
-        self._gain, self._epsilon = (norm.weight, norm.variance_epsilon) if norm else (None, 0.0)
+        self._gain: Tensor | None = norm.weight if norm else None
+        self._epsilon: float = norm.variance_epsilon if norm else 0.0
         self._is_native = all(map(_suits_native, linears)) and native.takes(self._gain)
         if self._is_native:
             self._inputs, self._width = linears[0].in_features, sum(one.out_features for one in linears)

@@ -107,7 +107,8 @@ void attend(int64_t threads, double scale, const float *prompt, int64_t prompt_p
                 float weights[counts[0] + counts[1]], top = -INFINITY, total = 0;
                 for (int64_t part = 0, n = 0; part < 2; part++)
                     for (int64_t place = 0; place < counts[part]; place++, n++) {
-                        const lanes *left = (const lanes *)(query + start), *right = (const lanes *)(keys[part] + place * size);
+                        const lanes *left = (const lanes *)(query + start);
+                        const lanes *right = (const lanes *)(keys[part] + place * size);
                         lanes products = {0};
                         for (int64_t v = 0; v < vectors; v++) products += left[v] * right[v];
                         weights[n] = sum(products) * (float)scale;

@@ -110,17 +110,9 @@ class GroupCache:
         if own.shape[-1] % 16 or not native.takes(prompt, own) or query.dtype != own.dtype:
             return self._attend_by_torch(prompt, own, query, key, value, scale)
         output = query.new_empty(query.shape)
-        stored = (
-            prompt,
-            prompt.shape[3],
-            self._prompt_unused,
-            own,
-            *own.shape[1:],
-            self._group,
-            self._seat,
-            self._length,
-        )
-        native.call("attend", scale, *stored, query, *query.shape[:2], key, value, output)
+        shared = (prompt, prompt.shape[3], self._prompt_unused)
+        seats = (self._group, self._seat, self._length)
+        native.call("attend", scale, *shared, own, *own.shape[1:], *seats, query, *query.shape[:2], key, value, output)
         return output
 
     def _attend_by_torch(
