@@ -167,7 +167,7 @@ def test_geospot_guesses_are_joined_to_the_truth_on_a_map(visit, tmp_path):
     assert "1 naming no place" in page.text_content("#map")
 
 
-def test_a_sweep_over_algorithm_and_learning_rate_ends_in_one_page(visit, tiny, tmp_path, monkeypatch):
+def test_a_sweep_over_algorithm_and_learning_rate_ends_in_one_page(visit, tiny, tmp_path, monkeypatch, capsys):
     folder, grid = tmp_path / "sweep", ["algorithm=ppo,grpo", "optim.lr=0.01,0.001", "eval.num_episodes=2"]
     fixed = colour_overrides(tiny("smolvlm"), folder)
     fixed = [item for item in fixed if not item.startswith(("optim.lr", "eval.num_episodes"))]
@@ -175,6 +175,8 @@ def test_a_sweep_over_algorithm_and_learning_rate_ends_in_one_page(visit, tiny, 
     monkeypatch.setattr(config, "_log_to_console", lambda: None)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     config.run_command(train, "")
+    shown = capsys.readouterr().out
+    assert str(folder / "3" / "report.html") in shown and shown.endswith(f"{folder / 'report.html'}\n")
 
     page = visit(folder / "report.html")
     heading, *rows = (texts(row, "th, td") for row in page.locator("#runs tr").all())
