@@ -36,6 +36,8 @@ def run(model, folder, *overrides):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_trains_and_evaluates(tiny, tmp_path, recipe):
     settings, env = compose([f"+recipe={recipe}"]), recipe.partition("_")[0]
+    if settings.backend.name == "megatron":
+        pytest.importorskip("megatron.core", reason="install the megatron extra")
     family = next(family for name, family in STAND_INS.items() if name in settings.model.path)
     data = [f"data.{split}='drawn://{env}/{split}?rows=4'" for split in ("train", "val")]
     warm_start = f"trainer.sft_steps={min(settings.trainer.sft_steps, 1)}"
