@@ -22,13 +22,3 @@ hydra:
   callbacks:
     check_sweep:
       _target_: vlm_rl.config.CheckSweep
-  help:
-    template: |
-      ${hydra.help.header}
-
-      Recipes (+recipe=NAME; your own come from --config-dir DIR):
-      ${hydra.help.footer}
-
-      Groups (GROUP=OPTION):
-      $APP_CONFIG_GROUPS
-      Any key can be set, as in optim.lr=1e-6. --cfg job shows them all, and --hydra-help shows Hydra's own flags.

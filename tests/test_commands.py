@@ -26,6 +26,7 @@ def test_help_lists_the_recipes_without_importing_torch(tmp_path):
     (tmp_path / "mine.yaml").write_text("about: My own.\nseed: 3\n")
     result = command(tmp_path, "vlm_rl.main", "--config-dir", ".", "--help", flags=["-X", "importtime"])
     assert result.returncode == 0 and "geospot_ppo " in result.stdout and "My own" in result.stdout
+    assert "  backend: fsdp, megatron\n" in result.stdout
     assert " torch" not in result.stderr
 
 

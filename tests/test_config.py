@@ -1,6 +1,7 @@
 import pytest
 
-from vlm_rl.config import compose, recipes_in
+from vlm_rl.catalog import recipes_in
+from vlm_rl.config import compose
 from vlm_rl.errors import UserError
 from vlm_rl.paths import shipped_folder
 from vlm_rl.tasks import Tasks

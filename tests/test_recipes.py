@@ -7,7 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.helpers import read_metrics
-from vlm_rl.config import compose, recipes_in
+from vlm_rl.catalog import recipes_in
+from vlm_rl.config import compose
 from vlm_rl.main import train
 from vlm_rl.paths import shipped_folder
 

@@ -26,6 +26,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from vlm_rl.catalog import find_recipes, help_text
 from vlm_rl.disk import replacing
 from vlm_rl.errors import UserError, exit_on_user_error
 from vlm_rl.launch import under_torchrun
@@ -65,7 +66,11 @@ def run_command(command: Callable[[Settings], Any], about: str, writes_folder: b
     _log_to_console()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and they are explained here
     with exit_on_user_error(), _explained_errors():
-        _register(_config_dir(), about, writes_folder)
+        flags = _own_flags()
+        if flags.help:
+            sys.stdout.write(help_text(about, flags.config_dir) + "\n")  # in one piece, for `| head`
+            return
+        _register(flags.config_dir, writes_folder)
         hydra.main(_CONF, "config", version_base="1.3")(job)()
 
 
@@ -150,10 +155,6 @@ def resume_command(folder: Path) -> str | None:
     return shlex.join(["python", "-m", "vlm_rl.main", *config_dir, *overrides, f"output_dir={place}"])
 
 
-def recipes_in(folder: Path) -> dict[str, Path]:
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
 class CheckSweep(Callback):
     """Checks every job of a grid before the first one starts."""
 
@@ -172,36 +173,27 @@ class CheckSweep(Callback):
                     raise UserError(f"in the job with {' '.join(job)}: {error}") from None
 
 
-def _config_dir() -> str | None:
+def _own_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd")
-    return parser.parse_known_args()[0].config_dir
+    parser.add_argument("--help", "-h", action="store_true")
+    return parser.parse_known_args()[0]
 
 
-def _register(config_dir: str | None = None, about: str = "", writes_folder: bool = False) -> None:
+def _register(config_dir: str | None = None, writes_folder: bool = False) -> None:
     store = ConfigStore.instance()
     store.store("schema", Settings)
-    recipes = recipes_in(shipped_folder("recipes"))
-    if config_dir:
-        if not Path(config_dir).is_dir():
-            raise UserError(f"--config-dir {config_dir} is not a folder")
-        recipes |= recipes_in(Path(config_dir)) | recipes_in(Path(config_dir, "recipes"))
-    lines = []
-    for name, path in recipes.items():
+    for name, path in find_recipes(config_dir).items():
         try:
             recipe: Any = OmegaConf.load(path)
         except yaml.YAMLError as error:
             raise UserError(f"{path} is not valid YAML: {error}") from None
         if isinstance(recipe, DictConfig):
             store.store(name, recipe, group="recipe", package="_global_")
-            lines.append(f"  {name:<{max(map(len, recipes))}}  {str(recipe.get('about', '')).partition('. ')[0]}")
     OmegaConf.register_new_resolver(
         "folder", lambda chosen, default: os.path.expanduser(chosen or default), replace=True
     )
-    hydra_settings: dict[str, Any] = {"help": {"header": about, "footer": "\n".join(lines)}}
-    if not writes_folder:
-        hydra_settings["run"] = {"dir": "."}
-    store.store("command", {"hydra": hydra_settings}, package="_global_")
+    store.store("command", {} if writes_folder else {"hydra": {"run": {"dir": "."}}}, package="_global_")
 
 
 def _refuse_unknown_keys(values: Mapping[str, Any], schema: Any, prefix: str) -> None:

@@ -15,7 +15,8 @@ from transformers import AutoConfig
 
 from tests.helpers import train_colours
 from vlm_rl.background import in_background
-from vlm_rl.config import compose, recipes_in
+from vlm_rl.catalog import recipes_in
+from vlm_rl.config import compose
 from vlm_rl.errors import UserError
 from vlm_rl.launch import launch
 from vlm_rl.models.loading import ModelLoader
