@@ -35,8 +35,8 @@ def help_text(about: str, config_dir: str | None) -> str:
             lines.append(f"  {name:<{max(map(len, recipes))}}  {str(recipe.get('about', '')).partition('. ')[0]}")
 
     options = defaultdict(set)
-    for folder in filter(None, (shipped_folder("conf"), config_dir)):
-        for path in Path(folder).glob("*/*.yaml"):
+    for folder in [shipped_folder("conf"), *([Path(config_dir)] if config_dir else [])]:
+        for path in folder.glob("*/*.yaml"):
             options[path.parent.name].add(path.stem)
     lines += ["", "Groups (GROUP=OPTION):"]
     lines += [f"  {group}: {', '.join(sorted(options[group]))}" for group in sorted(options.keys() - {"recipes"})]

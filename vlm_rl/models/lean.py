@@ -19,10 +19,8 @@ class LeanDecoder:
 
     def __init__(self, policy: FastPolicy) -> None:
         self._family, self._decoder = policy.family, policy.model.get_decoder()
-        self._embed, self._head = (
-            policy.model.get_input_embeddings(),
-            Projection([policy.model.get_output_embeddings()]),
-        )
+        self._embed = policy.model.get_input_embeddings()
+        self._head = Projection([policy.model.get_output_embeddings()])
         self._layers = [_Layer(layer) for layer in self._decoder.layers]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -32,9 +30,8 @@ class LeanDecoder:
         hidden = self._embed(token_ids)
         rotary = self._decoder.rotary_emb(hidden[None], self._family.rotary_input(positions[None]))
         size = rotary[0].shape[-1]
-        cos, sin = (
-            part.reshape(-1, len(hidden), 1, size)[0] for part in rotary
-        )  # a text token's M-RoPE axes are equal
+        # A text token's M-RoPE axes are all equal.
+        cos, sin = (part.reshape(-1, len(hidden), 1, size)[0] for part in rotary)
         sin = torch.cat([-sin[..., : size // 2], sin[..., size // 2 :]], dim=-1)
         for depth, layer in enumerate(self._layers):
             hidden = layer.feed_forward(layer.attend(hidden, cos, sin, attend, depth))
