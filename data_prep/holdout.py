@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from vlm_rl.errors import UserError
-from vlm_rl.seeds import derive_seed
+from vlm_rl.utils.seeds import derive_seed
 
 from .examples import Example
 

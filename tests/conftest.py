@@ -32,7 +32,7 @@ def own_cache_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny(family, **text_config) is the folder of a tiny random checkpoint."""
-    from vlm_rl.models.random_models import write_tiny_model
+    from vlm_rl.testing.random_models import write_tiny_model
 
     @cache
     def folder(family, **overrides):

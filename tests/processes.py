@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 def start_command(arguments, output, prepare=None):
     """`python -m vlm_rl.main ARGUMENTS` in a session of its own, printing to the file `output`."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["vlm_rl.build"])
+    context.set_forkserver_preload(["vlm_rl.job.build"])
     process = context.Process(target=_command, args=(arguments, output, prepare))
     process.start()
     return process

@@ -6,13 +6,13 @@ from transformers import AutoModelForImageTextToText
 
 from tests.helpers import ask, colour_overrides, group_of, load_policy, noise, train_colours
 from tests.reference import Reference
-from vlm_rl import build
 from vlm_rl.config import compose
 from vlm_rl.errors import UserError
 from vlm_rl.eval import evaluate
 from vlm_rl.export import export
+from vlm_rl.job import build
+from vlm_rl.job.tasks import Tasks
 from vlm_rl.models.policy import Bundle
-from vlm_rl.tasks import Tasks
 from vlm_rl.tracking import RunLog
 
 ROW, REPLY = ask(noise(200, 150), "Which?"), [70, 71, 72]

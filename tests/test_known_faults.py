@@ -5,14 +5,14 @@ import torch
 from PIL import Image
 
 from tests.helpers import ask, load_policy, noise, train_colours, write_colours
-from vlm_rl.build import build_engine
 from vlm_rl.envs import BaseEnv
 from vlm_rl.errors import BadRow
+from vlm_rl.job.build import build_engine
+from vlm_rl.job.tasks import TaskCheck
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.rollout.engine import Fork, Request
 from vlm_rl.rollout.episodes import Rollout
 from vlm_rl.settings import ModelSettings, SamplingSettings, Settings
-from vlm_rl.tasks import TaskCheck
 from vlm_rl.types import Row, Task
 
 IMAGE_OF_64_TOKENS = noise(256, 256)

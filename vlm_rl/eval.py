@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlm_rl.config import run_command, write_settings
-from vlm_rl.disk import locked
+from vlm_rl.config.validation import warn_of_one_process
 from vlm_rl.errors import UserError
 from vlm_rl.settings import Settings
-from vlm_rl.validation import warn_of_one_process
+from vlm_rl.utils.disk import locked
 
 if TYPE_CHECKING:
     from vlm_rl.data.dataset import Dataset
     from vlm_rl.evaluation import Evaluation
-    from vlm_rl.tasks import Tasks
+    from vlm_rl.job.tasks import Tasks
 
 
 def evaluate(settings: Settings) -> float | None:
@@ -26,8 +26,8 @@ def evaluate(settings: Settings) -> float | None:
         raise UserError("eval.num_episodes=0 switches evaluation off: give a count, or -1 for every row")
     warn_of_one_process(settings)
 
+    from vlm_rl.job.tasks import TaskCheck, Tasks
     from vlm_rl.report import refresh
-    from vlm_rl.tasks import TaskCheck, Tasks
     from vlm_rl.tracking import check_evaluation_folder, write_evaluation, write_provenance
 
     assert settings.output_dir
@@ -52,7 +52,7 @@ def evaluate(settings: Settings) -> float | None:
 def _evaluate_models(
     settings: Settings, tasks: Tasks, dataset: Dataset
 ) -> tuple[Evaluation, Evaluation | None, dict[str, Any]]:
-    from vlm_rl import build
+    from vlm_rl.job import build
 
     loader = build.open_for_sampling(settings.model)
     source, loaders = loader.source, [loader]

@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 
 from vlm_rl.config import note_changed_settings, refuse_to_replace, resume_command, run_command, write_settings
-from vlm_rl.disk import locked
+from vlm_rl.config.validation import validate_training
 from vlm_rl.errors import UserError
-from vlm_rl.launch import count_ranks, launch, under_torchrun
+from vlm_rl.job.launch import count_ranks, launch, under_torchrun
 from vlm_rl.models.trained import checkpoints_in
 from vlm_rl.report import refresh
 from vlm_rl.settings import Settings
-from vlm_rl.validation import validate_training
+from vlm_rl.utils.disk import locked
 
 log = logging.getLogger("vlm_rl.main")
 
@@ -37,8 +37,8 @@ def train(settings: Settings) -> float | None:
 
 def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     # Imported late, and torch last, so that each mistake is reported as early as it can be.
-    from vlm_rl.pruning import keep_start, start_of
-    from vlm_rl.tasks import Tasks
+    from vlm_rl.checkpoint.pruning import keep_start, start_of
+    from vlm_rl.job.tasks import Tasks
     from vlm_rl.tracking import Log, RunLog, check_run_format, write_provenance
 
     folder, total_steps = Path(str(settings.output_dir)), settings.trainer.total_steps
@@ -49,15 +49,15 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     train_set = tasks.open("train")
     val_set = tasks.open("val") if settings.eval.num_episodes else None
 
-    from vlm_rl import distributed
-    from vlm_rl.build import build_trainer, open_model
+    from vlm_rl.job.build import build_trainer, open_model
+    from vlm_rl.utils import collectives
 
     loader = open_model(replace(settings.model, path=start_of(folder, settings.model.path)))
     trainer = build_trainer(settings, tasks, train_set, val_set, loader)
-    if distributed.gather(trainer.step == total_steps and (folder / "summary.json").exists())[0]:
+    if collectives.all_gather(trainer.step == total_steps and (folder / "summary.json").exists())[0]:
         log.warning(f"{folder} has finished its {total_steps} steps: raise trainer.total_steps, or change output_dir")
         return json.loads((folder / "summary.json").read_bytes())["final_reward"]
-    if distributed.rank():
+    if collectives.rank():
         trainer.run(Log())
         return None
     if trainer.resumed:

@@ -11,15 +11,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vlm_rl.config import run_command
+from vlm_rl.config.validation import warn_of_one_process
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.seeds import derive_seed
 from vlm_rl.settings import Settings
 from vlm_rl.types import Episode, Group, Row, Stage, Task
-from vlm_rl.validation import warn_of_one_process
+from vlm_rl.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
     from vlm_rl.data.dataset import Dataset
-    from vlm_rl.tasks import TaskCheck, Tasks
+    from vlm_rl.job.tasks import TaskCheck, Tasks
 
 log = logging.getLogger("vlm_rl.sample")
 
@@ -31,7 +31,7 @@ def sample(settings: Settings) -> None:
     warn_of_one_process(settings)
 
     from vlm_rl.evaluation.own_input import own_task
-    from vlm_rl.tasks import Tasks
+    from vlm_rl.job.tasks import Tasks
     from vlm_rl.tracking.console import printable
 
     tasks, wanted, split = Tasks(settings), settings.sample, "val" if settings.data.val else "train"
@@ -45,7 +45,7 @@ def sample(settings: Settings) -> None:
         dataset = tasks.open(split)
         chosen = _named_rows(wanted.rows or [], dataset, tasks)
 
-    from vlm_rl import build
+    from vlm_rl.job import build
     from vlm_rl.rollout.episodes import Rollout
 
     loader = build.open_for_sampling(settings.model)

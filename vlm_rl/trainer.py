@@ -10,18 +10,18 @@ from typing import Any, Protocol
 
 from vlm_rl.algorithms.algorithm import Algorithm
 from vlm_rl.backends.backend import Backend
-from vlm_rl.checkpoint import Checkpoints
-from vlm_rl.collector import Collector
-from vlm_rl.distributed import barrier, gather
+from vlm_rl.checkpoint.saving import Checkpoints
 from vlm_rl.errors import BadRow, Interrupted, LastingFault
 from vlm_rl.evaluation import Evaluation
-from vlm_rl.guards import Guards, parity
-from vlm_rl.seeds import derive_seed
+from vlm_rl.loop.collector import Collector
+from vlm_rl.loop.guards import Guards, parity
 from vlm_rl.settings import TrainerSettings
-from vlm_rl.signals import StopRequest
-from vlm_rl.stopwatch import Stopwatch
 from vlm_rl.tracking import Log
 from vlm_rl.types import Group, Metrics
+from vlm_rl.utils.collectives import all_gather, barrier
+from vlm_rl.utils.seeds import derive_seed
+from vlm_rl.utils.signals import StopRequest
+from vlm_rl.utils.timing import Stopwatch
 
 
 class Evaluate(Protocol):
@@ -45,7 +45,7 @@ class Trainer:
     def run(self, log: Log) -> None:
         rollout = self.collector.rollout
         with closing(rollout.engine):
-            if self.evaluate and not gather(log.has_baseline)[0]:
+            if self.evaluate and not all_gather(log.has_baseline)[0]:
                 rollout.sync_weights(0, self.backend)
                 log.log_eval(0, "baseline", self.evaluate(with_control=False))
             if self.resumed:
@@ -120,7 +120,7 @@ class Trainer:
         self.collector.load_state_dict(state)
 
     def _heed(self, stop: StopRequest) -> None:
-        if number := max(gather(stop.number)):
+        if number := max(all_gather(stop.number)):
             saved = f"step {self.step} is saved" if self.step else "no step had finished"
             raise Interrupted(number, f"interrupted: {saved}")
 

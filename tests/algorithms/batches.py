@@ -7,7 +7,7 @@ import torch
 from omegaconf import OmegaConf
 
 from vlm_rl.algorithms.algorithm import Algorithm
-from vlm_rl.algorithms.settings import AlgorithmSettings
+from vlm_rl.settings.algorithm import AlgorithmSettings
 from vlm_rl.types import Episode, Group, Prompt, Reply, Row, Scores, Targets, Task, Turn
 
 CONF = Path(__file__).parents[2] / "conf"

@@ -5,7 +5,7 @@ import torch
 
 from tests.algorithms.batches import algorithm, episode, flat_scores, group, pack_loss, scores
 from vlm_rl.algorithms.algorithm import targets_of, trained
-from vlm_rl.algorithms.settings import ALGORITHMS
+from vlm_rl.settings.algorithm import ALGORITHMS
 from vlm_rl.types import Episode, Prompt, Reply, Scores, Turn
 
 

@@ -3,8 +3,9 @@ import torch
 
 from tests.helpers import ask, load_policy, mixed_rows, noise, random_groups
 from vlm_rl.backends.fsdp import FsdpBackend
-from vlm_rl.backends.optimizer import MasterAdamW, lr_scale
-from vlm_rl.build import build_engine
+from vlm_rl.backends.fsdp.optimizer import MasterAdamW
+from vlm_rl.backends.schedule import lr_scale
+from vlm_rl.job.build import build_engine
 from vlm_rl.models.parts import vision_parameters
 from vlm_rl.rollout.engine import Fork, Request
 from vlm_rl.settings import BackendSettings, OptimSettings, SamplingSettings, Settings

@@ -2,9 +2,9 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 from PIL import Image
 
-from vlm_rl.paths import shipped_folder
-from vlm_rl.targets import instantiate
 from vlm_rl.types import Message, Reply, Row, Task
+from vlm_rl.utils.paths import shipped_folder
+from vlm_rl.utils.targets import instantiate
 
 
 def build_env(name, *overrides):

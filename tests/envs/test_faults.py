@@ -10,12 +10,12 @@ import pytest
 
 from tests.envs.helpers import make_task
 from tests.helpers import train_colours
-from vlm_rl.distributed import rank
 from vlm_rl.envs import BaseEnv
 from vlm_rl.envs.stepping import reset_env, step_env
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.tasks import build_envs
+from vlm_rl.job.tasks import build_envs
 from vlm_rl.types import Reply
+from vlm_rl.utils.collectives import rank
 
 HERE = "tests.envs.test_faults"
 released, hanging, spinners = threading.Event(), threading.Semaphore(0), []

@@ -4,9 +4,9 @@ import pytest
 
 from tests.helpers import colour_overrides
 from vlm_rl.config import compose
-from vlm_rl.disk import locked
 from vlm_rl.errors import UserError
 from vlm_rl.eval import evaluate
+from vlm_rl.utils.disk import locked
 
 
 def test_a_model_against_itself_gains_nothing_and_its_folder_is_held(tiny, tmp_path):

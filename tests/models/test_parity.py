@@ -15,8 +15,8 @@ from tests.helpers import (
 )
 from tests.reference import Reference
 from vlm_rl.backends.micro_batches import micro_batches
-from vlm_rl.build import build_engine
-from vlm_rl.models.kernels import recompute_layers
+from vlm_rl.job.build import build_engine
+from vlm_rl.models.ops.kernels import recompute_layers
 from vlm_rl.models.policy import Bundle
 from vlm_rl.rollout.engine import Fork, Request
 from vlm_rl.settings import SamplingSettings, Settings

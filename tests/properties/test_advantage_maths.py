@@ -10,7 +10,7 @@ from tests.algorithms.batches import group, scores, turn
 from tests.properties.seeded import seeded
 from vlm_rl.algorithms import advantages
 from vlm_rl.algorithms.algorithm import Algorithm
-from vlm_rl.algorithms.settings import AlgorithmSettings
+from vlm_rl.settings.algorithm import AlgorithmSettings
 from vlm_rl.types import Episode
 
 numbers = st.floats(-1e6, 1e6) | st.sampled_from([0.0, 0.1, 0.9, 1.0])

@@ -5,7 +5,7 @@ import pytest
 
 from tests.helpers import colour_overrides
 from tests.report.folders import episode, write_episodes, write_lines, write_pictures, write_run
-from vlm_rl import config
+from vlm_rl.config import command as config
 from vlm_rl.eval import evaluate
 from vlm_rl.main import train
 from vlm_rl.report import refresh

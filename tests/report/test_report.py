@@ -131,5 +131,5 @@ def test_two_jobs_may_write_one_page_at_once(tmp_path, monkeypatch):
         monkeypatch.undo()
         assert refresh(folder)
 
-    monkeypatch.setattr("vlm_rl.disk.sync", another_job_finishes_first)
+    monkeypatch.setattr("vlm_rl.utils.disk.sync", another_job_finishes_first)
     assert refresh(folder) == folder / "report.html" and not list(folder.glob(".*.partial"))

@@ -7,8 +7,8 @@ from PIL import Image
 from tests.data.samples import half_a_jpeg
 from tests.helpers import ask, load_policy, noise
 from tests.reference import Reference
-from vlm_rl.build import build_engine
 from vlm_rl.envs import BaseEnv
+from vlm_rl.job.build import build_engine
 from vlm_rl.models.policy import Bundle, sampled_offsets
 from vlm_rl.rollout.episodes import Rollout
 from vlm_rl.settings import SamplingSettings, Settings

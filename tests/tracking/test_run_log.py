@@ -12,7 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.tracking.made_up import episode, group, picture
 from vlm_rl.errors import UserError
-from vlm_rl.tracking import Evaluation, RunLog, check_run_format, write_provenance
+from vlm_rl.evaluation import Evaluation
+from vlm_rl.tracking import RunLog, check_run_format, write_provenance
 from vlm_rl.tracking.episodes import SCHEMA
 from vlm_rl.types import Prompt, Reply, Turn
 

@@ -10,8 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 
 from tests.tracking.made_up import episode, group
+from vlm_rl.evaluation import Evaluation
 from vlm_rl.settings import Settings, TrackingSettings
-from vlm_rl.tracking import Evaluation, RunLog, run_log
+from vlm_rl.tracking import RunLog, run_log
 from vlm_rl.tracking.files import read_records
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from vlm_rl.algorithms import advantages, losses
-from vlm_rl.algorithms.settings import AlgorithmSettings
-from vlm_rl.seeds import derive_seed
+from vlm_rl.settings.algorithm import AlgorithmSettings
 from vlm_rl.types import Episode, Group, Metrics, Scores, Targets
+from vlm_rl.utils.seeds import derive_seed
 
 GroupScores = Mapping[Group, list[Scores]]  # each list is aligned with `group.episodes`
 T = TypeVar("T")

@@ -10,9 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vlm_rl import distributed
 from vlm_rl.backends.micro_batches import episodes_in, joined, micro_batches, tokens_in
-from vlm_rl.backends.optimizer import lr_scale
+from vlm_rl.backends.schedule import lr_scale
 from vlm_rl.errors import UserError
 from vlm_rl.models.parts import is_adapter
 from vlm_rl.models.policy import Bundle, Policy
@@ -21,6 +20,7 @@ from vlm_rl.models.trained import OPTIMIZER_FILE, WEIGHTS_FILE
 from vlm_rl.models.weights import NamedTensors, trained_weights
 from vlm_rl.settings import Settings
 from vlm_rl.types import Episode, Group, Metrics, Prompt, Reply, Scores, Targets, Turn
+from vlm_rl.utils import collectives
 
 # (scores, targets, each token's episode, number of episodes) -> the pack's share of the loss, and of its metrics.
 LossFunction = Callable[[Scores, Targets, Tensor, int], tuple[Tensor, dict[str, Tensor]]]
@@ -57,7 +57,7 @@ class Backend(ABC):
             return scores.logprobs.new_zeros(())
 
         self._run_own_share(bundles, keep, reference)
-        found = distributed.merged(own)
+        found = collectives.all_gather_dict(own)
         return {group: [found[number[id(episode)]] for episode in group.episodes] for group in groups}
 
     def update(self, groups: Sequence[Group], loss: LossFunction, step: int, critic_only: bool = False) -> Metrics:
@@ -82,7 +82,7 @@ class Backend(ABC):
             return value * (1 + 0 * value.detach())  # a loss that is not finite spoils the gradient, and is skipped
 
         self._run_own_share(bundles, loss_of, reference=False)
-        for index, logprobs in distributed.merged(new_logprobs).items():
+        for index, logprobs in collectives.all_gather_dict(new_logprobs).items():
             all_targets[index].old_logprobs = logprobs
         scale = lr_scale(self._settings.optim, step, self._settings.trainer.total_steps)
         norm = self._step(scale, critic_only)
@@ -90,7 +90,7 @@ class Backend(ABC):
 
         totals: Metrics = defaultdict(float)
         as_numbers = {first: {key: float(value) for key, value in share.items()} for first, share in shares.items()}
-        for _, share in sorted(distributed.merged(as_numbers).items()):
+        for _, share in sorted(collectives.all_gather_dict(as_numbers).items()):
             for key, value in share.items():
                 totals[key] += value
         skipped = float(not math.isfinite(norm))
@@ -140,10 +140,10 @@ class Backend(ABC):
         """Take this rank's part of what `_masters` and `_moments` gave. The tensors are files: copy from them."""
 
     def _run_own_share(self, bundles: list[Bundle], consume: Consume, reference: bool) -> None:
-        own = [bundles[index] for index in distributed.own_share(list(map(tokens_in, bundles)), self._place)]
+        own = [bundles[index] for index in collectives.own_share(list(map(tokens_in, bundles)), self._place)]
         batches = list(micro_batches(own, self._settings.backend.max_tokens_per_pack))
         # Shared weights need as many passes on every rank, so some run idle.
-        batches += [self._filler] * (max(distributed.gather(len(batches))) - len(batches))
+        batches += [self._filler] * (max(collectives.all_gather(len(batches))) - len(batches))
 
         def unless_idle(batch: list[Bundle], scores: Scores) -> Tensor:
             return 0 * scores.logprobs.sum() if batch is self._filler else consume(batch, scores)

@@ -5,9 +5,9 @@ from dataclasses import fields
 
 import torch
 
-from vlm_rl.batching import runs_that_fit
 from vlm_rl.models.policy import Bundle
 from vlm_rl.types import Episode, Targets
+from vlm_rl.utils.batching import runs_that_fit
 
 
 def micro_batches(bundles: Iterable[Bundle], max_tokens: int) -> Iterator[list[Bundle]]:

@@ -55,7 +55,7 @@ def benchmark(
     from vlm_rl.bench.sampling import compare_sampling
     from vlm_rl.bench.steps import compare_steps
     from vlm_rl.bench.workload import Workload
-    from vlm_rl.models.random_models import REAL_SHAPES, write_real_shape
+    from vlm_rl.testing.random_models import REAL_SHAPES, write_real_shape
 
     transformers.logging.disable_progress_bar()
     on_gpu = torch.cuda.is_available()

@@ -51,7 +51,7 @@ def _a_scoring_pass(trainer: Trainer) -> AbstractContextManager:
 def _stock_decoding(trainer: Trainer) -> AbstractContextManager:
     if trainer.backend.policy.device.type == "cuda":
         return patch.object(trainer.collector.rollout.engine, "_graphed", False)
-    return patch("vlm_rl.rollout.embedded.LeanDecoder", lambda policy: policy)
+    return patch("vlm_rl.rollout.embedded.engine.CpuDecoder", lambda policy: policy)
 
 
 ABLATIONS: dict[str, Callable[[Trainer], AbstractContextManager]] = {
@@ -59,6 +59,6 @@ ABLATIONS: dict[str, Callable[[Trainer], AbstractContextManager]] = {
     "one prompt and image a group": partial(_rows, own_images=True),
     "features kept from sampling to training": _no_kept_features,
     "old log-probs from the update's own pass": _a_scoring_pass,
-    "lean decoding (on a GPU: CUDA graphs)": _stock_decoding,
-    "compiled kernels (a GPU has none)": lambda _: patch("vlm_rl.models.native.library", lambda: None),
+    "the CPU decoder (on a GPU: CUDA graphs)": _stock_decoding,
+    "compiled kernels (a GPU has none)": lambda _: patch("vlm_rl.models.ops.native.library", lambda: None),
 }

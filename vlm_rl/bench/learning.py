@@ -7,7 +7,7 @@ from statistics import fmean
 
 from vlm_rl.bench import ours, trl_side
 from vlm_rl.bench.workload import NEW, Workload
-from vlm_rl.models.random_models import write_tiny_model
+from vlm_rl.testing.random_models import write_tiny_model
 from vlm_rl.types import Metrics
 
 _SEEDS, _STEPS, _WINDOW = 3, 30, 5

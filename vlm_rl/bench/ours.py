@@ -10,13 +10,13 @@ from typing import Any
 from vlm_rl.bench.ablations import ABLATIONS
 from vlm_rl.bench.limit import needed_flops
 from vlm_rl.bench.workload import NEW, QUESTION, SEEN, Workload
-from vlm_rl.build import build_trainer
 from vlm_rl.config import compose
 from vlm_rl.data.writer import user_prompt, write_parquet
+from vlm_rl.job.build import build_trainer
+from vlm_rl.job.tasks import Tasks
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.policy import FastPolicy
 from vlm_rl.settings import Settings
-from vlm_rl.tasks import Tasks
 from vlm_rl.tracking import RunLog
 from vlm_rl.types import Group, Metrics
 

@@ -9,7 +9,7 @@ from PIL.Image import Image
 
 from vlm_rl.bench.ours import loader_for, settings_for
 from vlm_rl.bench.workload import NEW, QUESTION, Workload, prompt_text
-from vlm_rl.build import build_engine
+from vlm_rl.job.build import build_engine
 from vlm_rl.rollout.engine import Fork, Request
 from vlm_rl.types import Message
 

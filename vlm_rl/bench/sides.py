@@ -12,9 +12,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from vlm_rl.allocator import tune_allocator
 from vlm_rl.bench.workload import NEW, SEEN, Workload
 from vlm_rl.errors import UserError, exit_on_user_error
+from vlm_rl.job.allocator import tune_allocator
 from vlm_rl.types import Metrics
 
 MODULES = {"vlm_rl": "vlm_rl.bench.ours", "TRL": "vlm_rl.bench.trl_side"}

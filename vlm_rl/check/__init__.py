@@ -2,10 +2,10 @@
 
 import logging
 
+from vlm_rl.config.validation import validate_training
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.launch import count_ranks
+from vlm_rl.job.launch import count_ranks
 from vlm_rl.settings import Settings
-from vlm_rl.validation import validate_training
 
 log = logging.getLogger(__name__)
 
@@ -21,15 +21,15 @@ def check(settings: Settings) -> None:
         log.warning(f"Warning: training cannot start on this machine: {error}")
 
     from vlm_rl.data.sources import DRAWN
-    from vlm_rl.tasks import Tasks
+    from vlm_rl.job.tasks import Tasks
 
     tasks = Tasks(settings)
     with_val = settings.eval.num_episodes or (settings.data.val and DRAWN not in str(settings.data.val))
     datasets = [tasks.open(split) for split in (("train", "val") if with_val else ("train",))]
 
-    from vlm_rl.build import open_model
     from vlm_rl.check.hardware import describe_memory
     from vlm_rl.check.survey import Survey
+    from vlm_rl.job.build import open_model
 
     loader = open_model(settings.model)
     if settings.backend.name == "megatron":

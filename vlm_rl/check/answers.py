@@ -10,7 +10,7 @@ from vlm_rl.envs.base import BaseEnv
 from vlm_rl.envs.stepping import within_limit
 from vlm_rl.errors import BadRow
 from vlm_rl.evaluation.replies import replay
-from vlm_rl.models.family import ModelFamily
+from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.types import Episode, Reply, Task
 
 _NONSENSE = "qzx vwk"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from vlm_rl.memory import estimate
+from vlm_rl.job.memory import estimate
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.settings import Settings
 

@@ -10,16 +10,16 @@ from itertools import groupby
 import numpy as np
 from tqdm import tqdm
 
-from vlm_rl.build import check_stages, task_check
 from vlm_rl.check.answers import TrueAnswers
 from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Router
 from vlm_rl.data.sampler import TaskSampler
 from vlm_rl.envs.stepping import reset_env
 from vlm_rl.errors import BadRow
+from vlm_rl.job.build import check_stages, task_check
+from vlm_rl.job.tasks import Tasks
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.settings import DataSettings, Settings
-from vlm_rl.tasks import Tasks
 from vlm_rl.tracking.console import printable
 from vlm_rl.types import Row, Stage, Task
 

@@ -19,7 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from vlm_rl.data.writer import FORMAT_VERSION, VERSION_KEY
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.paths import cache_folder
+from vlm_rl.utils.paths import cache_folder
 
 # A row group can only be read from its start. Beyond these sizes, that is too slow to do for every row.
 LARGE_GROUP_BYTES = 64 * 2**20

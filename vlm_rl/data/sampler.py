@@ -9,9 +9,9 @@ import numpy as np
 from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Route, Router
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.seeds import derive_seed
 from vlm_rl.settings import DataSettings
 from vlm_rl.types import Row, Stage, Task
+from vlm_rl.utils.seeds import derive_seed
 
 STATE_VERSION = 1
 MAX_TRIES = 1000  # rows in a row that are bad, or that `priority` turns down

@@ -12,7 +12,7 @@ from fsspec.core import url_to_fs
 
 from vlm_rl.data.writer import write_parquet
 from vlm_rl.errors import UserError
-from vlm_rl.paths import cache_folder
+from vlm_rl.utils.paths import cache_folder
 
 DRAWN = "drawn://"
 
@@ -80,7 +80,7 @@ def _drawn_file(source: str, key: str) -> Path:
 def _code_digest() -> str:
     """Of all that may shape a drawn set. Envs share drawing code, so every env counts."""
     digest = hashlib.sha256(PIL.__version__.encode())
-    files = [*_PACKAGE.glob("envs/**/*"), *_PACKAGE.glob("data/*.py"), *_PACKAGE.glob("seeds.py")]
+    files = [*_PACKAGE.glob("envs/**/*"), *_PACKAGE.glob("data/*.py"), *_PACKAGE.glob("utils/seeds.py")]
     for file in sorted(files):
         if file.is_file() and "__pycache__" not in file.parts:
             digest.update(file.read_bytes())

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from PIL import Image, ImageDraw, ImageFont
 
-from vlm_rl.seeds import derive_seed
+from vlm_rl.utils.seeds import derive_seed
 
 T = TypeVar("T")
 Point = tuple[float, float]

@@ -9,8 +9,8 @@ from typing import Any
 
 from vlm_rl.envs.options import require_number
 from vlm_rl.errors import UserError
-from vlm_rl.targets import check_arguments, describe_error, load_target
 from vlm_rl.types import Reply, Task
+from vlm_rl.utils.targets import check_arguments, describe_error, load_target
 
 RewardsConfig = Mapping[str, Mapping[str, Any] | None]
 GroundTruths = Callable[[], Iterable[Any]]

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from threading import Thread, current_thread
 from typing import Any, TypeVar
 
-from vlm_rl.background import in_background
 from vlm_rl.envs.base import BaseEnv, as_observation
 from vlm_rl.errors import UserError
-from vlm_rl.targets import describe_error
 from vlm_rl.types import Observation, Reply, Task, Transition
+from vlm_rl.utils.background import in_background
+from vlm_rl.utils.targets import describe_error
 
 Result = TypeVar("Result")
 

@@ -1,6 +1,6 @@
 """Held-out evaluation."""
 
 from vlm_rl.evaluation.evaluator import Evaluator
-from vlm_rl.tracking.evaluations import Evaluation
+from vlm_rl.evaluation.result import Evaluation
 
 __all__ = ["Evaluation", "Evaluator"]

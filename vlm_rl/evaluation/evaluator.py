@@ -17,18 +17,18 @@ from typing import TYPE_CHECKING
 from vlm_rl.envs.base import BaseEnv
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation.constant import ConstantAnswers, last_replies
+from vlm_rl.evaluation.differences import differences, minus, row_scores
 from vlm_rl.evaluation.figures import breakdowns, episodes_of, figures, figures_by, without_images_and_tokens
 from vlm_rl.evaluation.replies import Line, read_replies, replay
+from vlm_rl.evaluation.result import Evaluation
 from vlm_rl.evaluation.shuffled import Shown, choose_donors, image_digest, with_images
-from vlm_rl.seeds import derive_seed
+from vlm_rl.evaluation.verdict import verdict
 from vlm_rl.tracking.console import Progress, notify
-from vlm_rl.tracking.differences import differences, minus, row_scores
 from vlm_rl.tracking.episodes import category_of, episode_rows, thumbnails_of
-from vlm_rl.tracking.evaluations import Evaluation
 from vlm_rl.tracking.files import plain
 from vlm_rl.tracking.metrics import reward_of, rewards_of
-from vlm_rl.tracking.verdict import verdict
 from vlm_rl.types import Episode, Group, Prompt, Reply, Row, Task, Turn
+from vlm_rl.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
     from vlm_rl.data.dataset import Dataset

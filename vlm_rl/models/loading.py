@@ -20,21 +20,21 @@ from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImag
 from transformers.processing_utils import ProcessorMixin
 from transformers.utils import cached_file
 
-from vlm_rl.distributed import gather, rank, together
 from vlm_rl.errors import UserError
-from vlm_rl.models.family import FastFamily, ModelFamily, ModelFiles
-from vlm_rl.models.hollow import FirstRankWeights, hollow_out
-from vlm_rl.models.kernels import use_fused_kernels
+from vlm_rl.models.families.base import FastFamily, ModelFamily, ModelFiles
+from vlm_rl.models.families.plain import PlainFamily, PlainPolicy
+from vlm_rl.models.families.qwen_vl import QwenVL
+from vlm_rl.models.families.smolvlm import SmolVLM
+from vlm_rl.models.meta_init import FirstRankWeights, move_to_meta
+from vlm_rl.models.ops.kernels import use_fused_kernels
 from vlm_rl.models.parts import add_lora, choose_trainable, is_adapter, vision_parameters
-from vlm_rl.models.plain import PlainFamily, PlainPolicy
 from vlm_rl.models.policy import FastPolicy, Policy
-from vlm_rl.models.qwen_vl import QwenVL
 from vlm_rl.models.shards import read_shards
-from vlm_rl.models.smolvlm import SmolVLM
 from vlm_rl.models.trained import WEIGHTS_FILE, ModelSource, find_checkpoint
 from vlm_rl.models.vision_cache import VisionCache, cache_folder_for
 from vlm_rl.models.weights import WeightSource, copy_weights, stored_names
 from vlm_rl.settings import ModelSettings
+from vlm_rl.utils.collectives import all_gather, rank, shared_errors
 
 log = logging.getLogger(__name__)
 
@@ -88,16 +88,16 @@ class ModelLoader:
         choose_trainable(model, self.settings)
         return self._as_policy(model.to(self.device), with_values, value_head)
 
-    def load_hollow(self, with_values: bool = False) -> tuple[Policy, WeightSource]:
+    def load_on_meta(self, with_values: bool = False) -> tuple[Policy, WeightSource]:
         """A policy whose weights are only shapes, but for a frozen vision side, and the source that hands them out.
 
         Every rank calls it. The first alone reads the weights, and keeps them in the host's memory.
         """
-        with together():
+        with shared_errors():
             model, value_head = self.load_model() if rank() == 0 else (self._empty_model(), {})
             choose_trainable(model, self.settings)
-        self.inherited, value_head = gather((self.inherited, value_head))[0]
-        kept = hollow_out(model, self.device)
+        self.inherited, value_head = all_gather((self.inherited, value_head))[0]
+        kept = move_to_meta(model, self.device)
         policy = self._as_policy(model, with_values, value_head)
         return policy, FirstRankWeights(policy, {f"model.{name}": weight for name, weight in kept.items()})
 

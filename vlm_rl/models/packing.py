@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm_rl.models.family import FastFamily
+from vlm_rl.models.families.base import FastFamily
 from vlm_rl.types import Prompt, PromptImage
 
 

@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vlm_rl.batching import runs_that_fit
-from vlm_rl.models.attention import Attend, BranchAttention
-from vlm_rl.models.family import FastFamily, ModelFamily
-from vlm_rl.models.logprobs import float_matmul, logprobs_and_entropy, vocabulary_bias
+from vlm_rl.models.families.base import FastFamily, ModelFamily
+from vlm_rl.models.ops.attention import Attend, BranchAttention
+from vlm_rl.models.ops.logprobs import float_matmul, logprobs_and_entropy, vocabulary_bias
 from vlm_rl.models.packing import Pack, Tree, pack
 from vlm_rl.models.parts import lora_switched_off, vision_parameters
 from vlm_rl.models.vision_cache import VisionCache
 from vlm_rl.types import Episode, Prompt, PromptImage, Scores
+from vlm_rl.utils.batching import runs_that_fit
 
 _GPU_BATCH_TOKENS = 8192  # of images, in one pass through the tower
 

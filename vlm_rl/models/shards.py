@@ -7,10 +7,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vlm_rl.disk import sync
-from vlm_rl.distributed import rank, together, world_size
 from vlm_rl.errors import UserError
 from vlm_rl.models.weights import read_tensors
+from vlm_rl.utils.collectives import rank, shared_errors, world_size
+from vlm_rl.utils.disk import sync
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, name: str) -> None:
@@ -23,7 +23,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, name: str)
             is_view = tensor.untyped_storage().nbytes() > tensor.nbytes  # it would keep its whole buffer alive
             kept[label] = tensor.detach().to("cpu", copy=is_view).contiguous()
     path = folder / _shard_names(name, world_size())[rank()]
-    with together():
+    with shared_errors():
         try:
             save_file(kept, path)
             sync(path)

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from vlm_rl.disk import replacing
 from vlm_rl.errors import UserError
+from vlm_rl.utils.disk import replacing
 
 __all__ = ["refresh", "write_report"]
 

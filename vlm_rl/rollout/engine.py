@@ -46,7 +46,7 @@ class Engine(ABC):
     def sync_weights(self, source: WeightSource | None = None) -> None:
         """Sample from `source`'s current weights from now on. Called before the first batch and after each step."""
 
-    def rest(self) -> None:  # noqa: B027
+    def sleep(self) -> None:  # noqa: B027
         """Nothing is sampled until the next `sync_weights`, so the trainer may have the engine's memory."""
 
     def recover(self, error: EngineDown) -> None:

@@ -8,17 +8,17 @@ from functools import partial
 from itertools import compress, groupby
 from typing import Any
 
-from vlm_rl.background import in_background
-from vlm_rl.distributed import own_share, shared_map, world_size
 from vlm_rl.envs.base import BaseEnv
 from vlm_rl.envs.stepping import FailedReset, ideal_replies, reset_env, step_env
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.models.family import ModelFamily
+from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.models.weights import WeightSource
 from vlm_rl.rollout.engine import Completion, Engine, EngineDown, Fork, Request
-from vlm_rl.seeds import derive_seed
 from vlm_rl.settings import SamplingSettings
 from vlm_rl.types import Episode, Group, Observation, Prompt, Reply, Task, Transition, Turn, text_of
+from vlm_rl.utils.background import in_background
+from vlm_rl.utils.collectives import own_share, shared_map, world_size
+from vlm_rl.utils.seeds import derive_seed
 
 
 @dataclass(slots=True)

@@ -4,19 +4,22 @@ Slots make a key that does not exist an error, even when it is added with `+`.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from vlm_rl.algorithms.settings import AlgorithmSettings
-from vlm_rl.curriculum import CurriculumSettings
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from vlm_rl.settings.algorithm import AlgorithmSettings
 from vlm_rl.settings.backend import BackendSettings
+from vlm_rl.settings.curriculum import CurriculumSettings
 from vlm_rl.settings.evaluation import EvalSettings, SampleSettings, TrackingSettings
+from vlm_rl.settings.limits import CountOrAll, Fraction, one_of
 from vlm_rl.settings.rollout import RolloutSettings
 
 
 @dataclass(slots=True)
 class LoraSettings:
-    rank: int = 0
-    alpha: float | None = None  # None: twice the rank
+    rank: NonNegativeInt = 0
+    alpha: PositiveFloat | None = None  # None: twice the rank
     target_modules: list[str] | None = None  # None: every linear layer
     vision: bool = False  # adapt the vision side too, instead of training it in full
 
@@ -25,15 +28,15 @@ class LoraSettings:
 class ModelSettings:
     path: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     revision: str | None = None
-    dtype: str = "auto"
-    device: str = "auto"
+    dtype: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"
+    device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
     freeze_vision: bool = True
     train_projector: bool = False  # with freeze_vision, train the projector alone
     lora: LoraSettings = field(default_factory=LoraSettings)
-    max_pixels: int | None = None
-    min_pixels: int | None = None
+    max_pixels: PositiveInt | None = None
+    min_pixels: PositiveInt | None = None
     fused_kernels: bool = True  # on a GPU, they need liger-kernel
-    vision_cache_mb: int = 1024
+    vision_cache_mb: NonNegativeInt = 1024
     vision_cache_dir: str | None = None
 
 
@@ -43,46 +46,46 @@ class DataSettings:
     val: Any = None
     image_key: str = "images"
     prompt_key: str = "prompt"
-    max_prompt_tokens: int = 4096
-    on_bad_row: str = "error"
+    max_prompt_tokens: PositiveInt = 4096
+    on_bad_row: Annotated[str, one_of("error", "skip")] = "error"
     shuffle: bool = True
     balance_by: str | None = None  # a column, such as extra_info.country, whose values are drawn evenly
-    check_rows: int = 256  # rows checked before training; -1 is every row
+    check_rows: CountOrAll = 256  # rows checked before training; -1 is every row
 
 
 @dataclass(slots=True)
 class SamplingSettings:
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    max_new_tokens: int = 128  # per turn
-    max_turns: int = 8
-    max_episode_tokens: int | None = None  # prompt, replies and observations; None: the model's context
+    temperature: NonNegativeFloat = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: NonNegativeInt = 0
+    max_new_tokens: PositiveInt = 128  # per turn
+    max_turns: PositiveInt = 8
+    max_episode_tokens: Annotated[int, Field(ge=2)] | None = None  # None: the model's context
 
 
 @dataclass(slots=True)
 class OptimSettings:
-    lr: float = 5e-7
-    critic_lr: float = 1e-4
-    weight_decay: float = 0.0
+    lr: NonNegativeFloat = 5e-7
+    critic_lr: NonNegativeFloat = 1e-4
+    weight_decay: NonNegativeFloat = 0.0
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
-    eps: float = 1e-8
-    max_grad_norm: float = 1.0
-    schedule: str = "constant"
-    warmup_steps: int = 0
-    min_lr_ratio: float = 0.0
+    eps: PositiveFloat = 1e-8
+    max_grad_norm: PositiveFloat = 1.0
+    schedule: Annotated[str, one_of("constant", "linear", "cosine")] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    min_lr_ratio: Fraction = 0.0
 
 
 @dataclass(slots=True)
 class TrainerSettings:
-    total_steps: int = 100
-    groups_per_batch: int = 8
-    checkpoint_interval: int = 0
+    total_steps: PositiveInt = 100
+    groups_per_batch: PositiveInt = 8
+    checkpoint_interval: NonNegativeInt = 0
     keep_checkpoints: int = 3  # the newest ones, beside the best; -1 keeps all
-    eval_interval: int = 0
-    sft_steps: int = 0  # the first steps imitate the env's demonstrations
-    parity_bound: float | None = None  # None: set by the precision
-    patience: int = 3  # steps in a row with a fault, such as a parity gap over its bound, that stop the run
+    eval_interval: NonNegativeInt = 0
+    sft_steps: NonNegativeInt = 0  # the first steps imitate the env's demonstrations
+    parity_bound: NonNegativeFloat | None = None  # None: set by the precision
+    patience: PositiveInt = 3  # steps in a row with a fault, such as a parity gap, that stop the run
 
 
 @dataclass(slots=True)
@@ -102,6 +105,6 @@ class Settings:
     tracking: TrackingSettings = field(default_factory=TrackingSettings)
     output_dir: str | None = None
     seed: int = 0
-    nproc: int = 1
+    nproc: PositiveInt = 1
     resume: str = "auto"
     about: str = ""  # printed when a run starts

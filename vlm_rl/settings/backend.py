@@ -1,8 +1,12 @@
 """The `backend` section: how training is spread over ranks."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from vlm_rl.errors import UserError, check_choices, refuse_any
+from pydantic import PositiveInt
+
+from vlm_rl.errors import UserError, refuse_any
+from vlm_rl.settings.limits import check_limits, one_of
 
 _OWN_KEYS = {
     "fsdp": ("shard_size", "cpu_offload"),
@@ -12,18 +16,18 @@ _OWN_KEYS = {
 
 @dataclass(slots=True)
 class BackendSettings:
-    name: str = "fsdp"
-    max_tokens_per_pack: int = 4096
+    name: Annotated[str, one_of(*_OWN_KEYS)] = "fsdp"
+    max_tokens_per_pack: PositiveInt = 4096
     gradient_checkpointing: bool = False
-    shard_size: int | None = None  # ranks that share one copy of the weights; None: all of them
+    shard_size: PositiveInt | None = None  # ranks that share one copy of the weights; None: all of them
     cpu_offload: bool = False
-    tensor_parallel: int = 1
-    pipeline_parallel: int = 1
-    expert_parallel: int = 1
+    tensor_parallel: PositiveInt = 1
+    pipeline_parallel: PositiveInt = 1
+    expert_parallel: PositiveInt = 1
     sequence_parallel: bool | None = None  # None: on whenever tensor_parallel is
 
     def validate(self) -> None:
-        check_choices(self, {"name": tuple(_OWN_KEYS)}, "backend.")
+        check_limits(self, "backend.")
         for name, keys in _OWN_KEYS.items():
             for key in keys:
                 if name != self.name and getattr(self, key) != getattr(BackendSettings(), key):

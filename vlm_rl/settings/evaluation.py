@@ -4,13 +4,16 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+from pydantic import NonNegativeFloat
+
 from vlm_rl.errors import refuse_any
+from vlm_rl.settings.limits import CountOrAll
 
 
 @dataclass(slots=True)
 class EvalSettings:
-    num_episodes: int = -1  # rows
-    temperature: float = 0.0
+    num_episodes: CountOrAll = -1  # rows
+    temperature: NonNegativeFloat = 0.0
     samples_per_row: int = 1  # above 1, pass@k is reported
     baseline: str | None = None
     replies: str | None = None

@@ -7,18 +7,15 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 
-from vlm_rl.errors import UserError, check_choices, check_ranges, refuse_any
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from vlm_rl.errors import UserError, refuse_any
+from vlm_rl.settings.limits import check_limits, one_of
 
 _LAUNCH_KEYS = ("python", "tensor_parallel", "replicas", "placement", "memory_fraction", "server_args")
 _SGLANG_KEYS = (*_LAUNCH_KEYS, "url", "sync", "start_timeout", "request_timeout", "retries")
-_CHOICES = {
-    "name": ("embedded", "sglang"),
-    "placement": ("auto", "shared", "dedicated"),
-    "sync": ("auto", "broadcast", "tensors", "disk"),
-}
-_RANGES = {"above 0": "tensor_parallel replicas start_timeout request_timeout", "at least 0": "retries"}
 # The trainer relies on its own values of these.
 _OWN_FLAGS = "--model-path --model --host --port --api-key --admin-api-key --tp --tp-size --tensor-parallel-size"
 _OLDEST_SGLANG = (0, 5, 23)
@@ -26,22 +23,24 @@ _OLDEST_SGLANG = (0, 5, 23)
 
 @dataclass(slots=True)
 class RolloutSettings:
-    name: str = "embedded"
-    kv_cache_mb: int | None = None  # None: 4 GB on a CPU; a quarter of a GPU, or what SGLang's share leaves
+    name: Annotated[str, one_of("embedded", "sglang")] = "embedded"
+    kv_cache_mb: PositiveInt | None = None  # None: 4 GB on a CPU; a quarter of a GPU, or what SGLang's share leaves
     cuda_graphs: bool = True
     max_staleness: int = 0  # 1: the next batch is sampled while this one trains
 
     python: str | None = None  # the interpreter that has SGLang; None: this one
     url: Any = None  # a running server, or a list of them, in place of the run's own
-    tensor_parallel: int = 1  # GPUs for each server
-    replicas: int | None = None  # servers on each machine; None: as many as the placement's GPUs hold
-    placement: str = "auto"  # auto: shared with the trainer, but dedicated for overlap
+    tensor_parallel: PositiveInt = 1  # GPUs for each server
+    replicas: PositiveInt | None = None  # servers on each machine; None: as many as the placement's GPUs hold
+    # auto: shared with the trainer, but dedicated for overlap
+    placement: Annotated[str, one_of("auto", "shared", "dedicated")] = "auto"
     memory_fraction: float | None = None  # of a GPU's free memory; None: half if shared, else SGLang's choice
     server_args: list[str] = field(default_factory=list)
-    sync: str = "auto"  # auto: tensors on shared GPUs, else broadcast, and disk if that does not work
-    start_timeout: float = 900  # seconds
-    request_timeout: float = 1800
-    retries: int = 2  # of a request, and of a lost server within one step
+    # auto: tensors on shared GPUs, else broadcast, and disk if that does not work
+    sync: Annotated[str, one_of("auto", "broadcast", "tensors", "disk")] = "auto"
+    start_timeout: PositiveFloat = 900  # seconds
+    request_timeout: PositiveFloat = 1800
+    retries: NonNegativeInt = 2  # of a request, and of a lost server within one step
 
     @property
     def urls(self) -> list[str]:
@@ -56,13 +55,12 @@ class RolloutSettings:
         return os.path.expanduser(self.python or sys.executable)
 
     def validate(self) -> None:
-        check_choices(self, _CHOICES, "rollout.")
+        check_limits(self, "rollout.")
         if self.name != "sglang":
             self._refuse_set(_SGLANG_KEYS, f"is not an option of {self.name}: set rollout=sglang, or remove it")
         elif self.urls:
             reason = "is for servers that the run starts, and rollout.url names running ones: remove one of the two"
             self._refuse_set((*_LAUNCH_KEYS, "kv_cache_mb", "cuda_graphs"), reason)
-        check_ranges(self, _RANGES, "rollout.")
         for url in self.urls:
             if not re.fullmatch(r"https?://[^/\s]+", url):
                 raise UserError(f"rollout.url={url} is not a server's address: write it as http://127.0.0.1:30000")

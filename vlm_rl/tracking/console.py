@@ -24,6 +24,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
+def quoted(reply: str) -> str:
+    line = " ".join(reply.split())
+    return f'"{line}"' if len(line) <= 100 else f'"{line[:97]}..."'
+
+
 def notify(message: str) -> None:
     """Print above any progress bar."""
     tqdm.write(printable(message), file=sys.stderr)

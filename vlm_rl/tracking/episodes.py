@@ -7,11 +7,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vlm_rl.disk import replacing
 from vlm_rl.tracking.files import Record, plain, to_json
 from vlm_rl.tracking.metrics import PART_PREFIX, info_numbers, is_scripted, reward_of
 from vlm_rl.tracking.provenance import RUN_FORMAT
 from vlm_rl.types import Episode, Group
+from vlm_rl.utils.disk import replacing
 
 THUMBNAIL_SIDE = 256
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vlm_rl.disk import replacing
+from vlm_rl.utils.disk import replacing
 
 Record = dict[str, Any]
 

@@ -1,22 +1,23 @@
 """A training run's logs. The JSON Lines files are the record, and the other views are made from them."""
 
+from __future__ import annotations
+
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vlm_rl.disk import replacing, sync
 from vlm_rl.settings import Settings
 from vlm_rl.tracking.board import Board
 from vlm_rl.tracking.console import Progress, notify, results_table
 from vlm_rl.tracking.episodes import EpisodeTable, episode_rows, step_file, step_files, thumbnails_of, write_thumbnails
-from vlm_rl.tracking.evaluations import Evaluation, compare_with_baseline, write_episodes
+from vlm_rl.tracking.evaluations import write_episodes
 from vlm_rl.tracking.files import Record, append_record, plain, read_records, write_json, write_records
 from vlm_rl.tracking.metrics import step_metrics
 from vlm_rl.tracking.provenance import check_run_format
@@ -24,6 +25,10 @@ from vlm_rl.tracking.symptoms import Symptoms
 from vlm_rl.tracking.views import View, samples_of
 from vlm_rl.tracking.wandb_run import WandbRun
 from vlm_rl.types import Group
+from vlm_rl.utils.disk import replacing, sync
+
+if TYPE_CHECKING:
+    from vlm_rl.evaluation import Evaluation
 
 THUMBNAIL_STEPS = 40
 FINAL_EPISODES = 100
@@ -110,7 +115,7 @@ class RunLog(Log):
         """`name` is "baseline" or "model". A second evaluation of that name and step replaces the first."""
         write_episodes(self.folder, step, name, evaluation)
         if name == "model" and self.has_baseline:
-            compare_with_baseline(self.folder, evaluation, self._latest["baseline"]["results"])
+            evaluation.compare_with_baseline(self.folder, self._latest["baseline"]["results"])
         entry = plain({"step": step, "name": name, "time/unix": time.time(), "results": evaluation.results})
         if name in self._latest and self._latest[name]["step"] >= step:
             others = [old for old in read_records(self._history_path) if (old["step"], old["name"]) != (step, name)]

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from vlm_rl.envs.answers import final_answer
+from vlm_rl.tracking.console import quoted
 from vlm_rl.tracking.files import to_json
 from vlm_rl.tracking.metrics import info_numbers, is_scripted, rewards_of
-from vlm_rl.tracking.verdict import COLLAPSE_SHARE, quoted
 from vlm_rl.types import Episode, Group
 
 QUIET_STEPS = 50  # at least: the wait grows with the run
 TIED_SHARE = 0.9
+COLLAPSE_SHARE = 0.8
 _PARSED_KEYS = ("parsed", "answered", "reward/format")  # the first that an env's `info` has is 0 for an unread reply
 
 

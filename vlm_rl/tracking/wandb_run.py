@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vlm_rl.disk import replacing
 from vlm_rl.errors import UserError
 from vlm_rl.tracking.views import Sample, scalars
+from vlm_rl.utils.disk import replacing
 
 
 class WandbRun:

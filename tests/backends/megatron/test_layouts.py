@@ -9,18 +9,18 @@ import torch
 
 from tests.helpers import colour_overrides, load_policy, mixed_rows, noise, random_groups, read_metrics, relative_error
 from tests.reference import Reference
-from vlm_rl import distributed
 from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.config import compose
 from vlm_rl.data.writer import user_prompt, write_parquet
 from vlm_rl.export import export
-from vlm_rl.launch import launch
+from vlm_rl.job.launch import launch
 from vlm_rl.main import run_rank
 from vlm_rl.models.loading import ModelLoader
-from vlm_rl.models.logprobs import vocabulary_bias
+from vlm_rl.models.ops.logprobs import vocabulary_bias
 from vlm_rl.models.shards import read_shards
 from vlm_rl.models.weights import stored_names
 from vlm_rl.types import Targets
+from vlm_rl.utils import collectives
 
 pytest.importorskip("megatron.core")
 
@@ -82,7 +82,7 @@ class Jobs(list):
     def __call__(self, _):
         for job in self:
             job()
-            distributed.barrier()
+            collectives.barrier()
 
 
 def write_rows(path):
@@ -100,13 +100,13 @@ def write_rows(path):
     write_parquet(rows, path)
 
 
-def exercise(settings, hollow):
+def exercise(settings, on_meta):
     """A backend alone, as a server engine uses it: a step that must be skipped, a real one, and the weights."""
     from vlm_rl.backends.megatron import MegatronBackend
 
     loader = ModelLoader(settings.model)
-    if hollow:
-        policy, start = loader.load_hollow(with_values=True)
+    if on_meta:
+        policy, start = loader.load_on_meta(with_values=True)
         backend = MegatronBackend(policy, settings, True, start)
     else:
         backend = FsdpBackend(loader.load_policy(with_values=True), settings, True)
@@ -125,7 +125,7 @@ def exercise(settings, hollow):
 
     found = {"start": weights(), "first": logprobs(), "skipped": update(float("nan")), "unchanged": weights()}
     found |= {"update": update(1.0), "end": weights(), "reference": logprobs(reference=True)}
-    if distributed.rank() == 0:
+    if collectives.rank() == 0:
         torch.save(found, f"{settings.output_dir}.pt")
 
 
@@ -136,15 +136,15 @@ def compare_split_logprobs(path):
     torch.manual_seed(0)
     hidden, head = torch.randn(7, 8, requires_grad=True), torch.randn(20, 8, requires_grad=True)
     bias, targets, upstream = vocabulary_bias(20, 14, [3]), torch.tensor([0, 4, 5, 9, 10, 13, 1]), torch.randn(2, 7)
-    rows = slice(5 * distributed.rank(), 5 * distributed.rank() + 5)
+    rows = slice(5 * collectives.rank(), 5 * collectives.rank() + 5)
     split = split_logprobs_and_entropy(hidden, head[rows], bias[rows], targets, 0.7, torch.distributed.group.WORLD, 3)
     log_p = (hidden @ head.T / 0.7 + bias).log_softmax(-1)
     found = []
     for scores in map(torch.stack, (split, (log_p[range(7), targets], -(log_p.exp() * log_p).sum(-1)))):
         hidden_grad, head_grad = torch.autograd.grad(scores, (hidden, head), upstream)
         found.append([scores.detach(), hidden_grad, head_grad[rows]])
-    everyone = distributed.gather(found)
-    if distributed.rank() == 0:
+    everyone = collectives.all_gather(found)
+    if collectives.rank() == 0:
         torch.save(everyone, path)
 
 
@@ -177,9 +177,9 @@ def runs(tiny, tmp_path_factory):
         if second != "fsdp":
             add("ppo", second, f"{first}-{second}")
     add("ppo", "dp", "bfloat16", "model.dtype=bfloat16 trainer.total_steps=1")
-    add("ppo_moe", "tp_pp", "hollow", job=partial(exercise, hollow=True))
+    add("ppo_moe", "tp_pp", "on_meta", job=partial(exercise, on_meta=True))
     jobs[4].append(partial(compare_split_logprobs, root / "logprobs.pt"))
-    exercise(settings("ppo_moe", "fsdp", "whole"), hollow=False)
+    exercise(settings("ppo_moe", "fsdp", "whole"), on_meta=False)
     for ranks in (4, 2, 1):
         launch(jobs[ranks], replace(settings("ppo", "one", "unused"), nproc=ranks))
     run_rank(settings("ppo", "fsdp", "pp-fsdp"))
@@ -223,7 +223,7 @@ def test_a_run_resumes_under_another_layout_or_backend(runs, first, second):
 
 
 def test_a_hollow_model_starts_trains_and_hands_out_its_weights(runs):
-    actual, expected = (torch.load(runs[0] / f"{name}.pt") for name in ("hollow", "whole"))
+    actual, expected = (torch.load(runs[0] / f"{name}.pt") for name in ("on_meta", "whole"))
     assert torch.equal(actual["start"], expected["start"])
     assert actual["update"] == pytest.approx(expected["update"], rel=1e-4)
     assert relative_error(actual["end"] - actual["start"], expected["end"] - expected["start"]) < 1e-3
@@ -232,7 +232,7 @@ def test_a_hollow_model_starts_trains_and_hands_out_its_weights(runs):
 
 
 def test_a_gradient_that_is_not_finite_changes_nothing(runs):
-    found = torch.load(runs[0] / "hollow.pt")
+    found = torch.load(runs[0] / "on_meta.pt")
     assert found["skipped"]["optim/skipped"] == 1 and found["update"]["optim/skipped"] == 0
     assert torch.equal(found["unchanged"], found["start"])
 

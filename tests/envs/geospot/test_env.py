@@ -13,8 +13,8 @@ from vlm_rl.envs.geospot.gazetteer import _load_tables, gazetteer
 from vlm_rl.envs.geospot.places import distance_km
 from vlm_rl.envs.geospot.reward import LAST_STAGE, stage_goal
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.paths import shipped_folder
 from vlm_rl.types import Episode, Group, Message, Prompt, Reply, Row, Stage, Task, Turn
+from vlm_rl.utils.paths import shipped_folder
 
 LYON = {"country": "FR", "region": "Rhone-Alpes", "city": "Lyon", "lat": 45.75, "lon": 4.85}
 COUNTRY_STAGE = {"weights": {"country": 1.0, "city": 0.0}, "tolerance_km": 500}

@@ -14,19 +14,19 @@ import pytest
 from transformers import AutoConfig
 
 from tests.helpers import train_colours
-from vlm_rl.background import in_background
-from vlm_rl.catalog import recipes_in
 from vlm_rl.config import compose
+from vlm_rl.config.catalog import recipes_in
 from vlm_rl.errors import UserError
-from vlm_rl.launch import launch
+from vlm_rl.job.launch import launch
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.trained import ModelSource
-from vlm_rl.paths import shipped_folder
 from vlm_rl.rollout.sglang import SglangEngine
 from vlm_rl.rollout.sglang.client import Client, ServerError
 from vlm_rl.rollout.sglang.placement import first_gpus
 from vlm_rl.rollout.sglang.process import server_arguments
 from vlm_rl.settings import RolloutSettings
+from vlm_rl.utils.background import in_background
+from vlm_rl.utils.paths import shipped_folder
 
 PARSE = """
 import argparse, json, sys

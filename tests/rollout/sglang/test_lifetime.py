@@ -62,7 +62,7 @@ def test_overlap_survives_a_killed_scheduler_and_no_server_outlives_a_killed_tra
     Path(model, "config.json").write_text(json.dumps(config))
     own = ("rollout=sglang", f"rollout.python={sglang_python}", "rollout.max_staleness=1", "trainer.total_steps=1000")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["vlm_rl.build"])
+    context.set_forkserver_preload(["vlm_rl.job.build"])
     job = context.Process(target=partial(train_mixed, model, run, *own, "optim.lr=1e-5"))
     job.start()
 

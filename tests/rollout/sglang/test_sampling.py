@@ -10,16 +10,16 @@ import torch
 
 from tests.helpers import ask, colour_overrides, group_of, mixed_rows, noise, read_metrics, train_colours
 from tests.rollout.sglang.servers import CONTEXT
-from vlm_rl.background import in_background
-from vlm_rl.build import build_engine, open_engine, sampling_engine
 from vlm_rl.config import compose
 from vlm_rl.errors import LastingFault, UserError
+from vlm_rl.job.build import build_engine, open_engine, sampling_engine
 from vlm_rl.main import train
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.policy import Bundle
 from vlm_rl.rollout.engine import EngineDown, Fork, Request
 from vlm_rl.rollout.sglang.client import Client
 from vlm_rl.settings import SamplingSettings, Settings
+from vlm_rl.utils.background import in_background
 
 
 def opened(model, folder, *overrides):
@@ -141,8 +141,8 @@ def test_reward_rises(tiny, served, tmp_path, staleness):
 
     settings = compose(colour_overrides(run, tmp_path / "again", *served("qwen3_vl")))
     loader = ModelLoader(settings.model)
-    with sampling_engine(loader, settings) as (hollow, engine):  # as `eval` and `sample` open a checkpoint
-        requests, greedy = requests_for(hollow, 1, 2), SamplingSettings(temperature=0)
+    with sampling_engine(loader, settings) as (on_meta, engine):  # as `eval` and `sample` open a checkpoint
+        requests, greedy = requests_for(on_meta, 1, 2), SamplingSettings(temperature=0)
         expected = build_engine(loader.load_policy(), Settings()).generate(requests, greedy)
         assert tokens_of(engine.generate(requests, greedy)) == tokens_of(expected)
 

@@ -12,7 +12,6 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from vlm_rl import distributed
 from vlm_rl.backends.backend import Backend, Consume
 from vlm_rl.backends.megatron.layout import start_groups
 from vlm_rl.backends.megatron.model import uses_transformer_engine
@@ -24,6 +23,7 @@ from vlm_rl.models.parts import vision_parameters
 from vlm_rl.models.policy import Bundle, FastPolicy, Policy
 from vlm_rl.models.weights import NamedTensors, WeightSource, stored_names
 from vlm_rl.settings import Settings
+from vlm_rl.utils import collectives
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class MegatronBackend(Backend):
             for piece in self._pieces[stored]
             if (shard := self._optimizer.shards.get(piece.ours)) and shard.state
         }
-        for name, step in sorted(distributed.merged(own_steps).items()):
+        for name, step in sorted(collectives.all_gather_dict(own_steps).items()):
             yield f"{name}:step", torch.tensor(step)
             yield from ((f"{name}:{key}", self._from_shards(self._trained[name], key)) for key in _MOMENTS)
 

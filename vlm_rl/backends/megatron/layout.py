@@ -4,7 +4,7 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel.random import initialize_rng_tracker
 
 from vlm_rl.errors import refuse_any
-from vlm_rl.models.family import FastFamily, ModelFamily
+from vlm_rl.models.families.base import FastFamily, ModelFamily
 from vlm_rl.settings import BackendSettings, Settings
 
 

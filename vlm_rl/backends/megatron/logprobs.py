@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vlm_rl.models.logprobs import CHUNK_ELEMENTS, add_product, float_matmul, logprobs_and_entropy
+from vlm_rl.models.ops.logprobs import CHUNK_ELEMENTS, add_product, float_matmul, logprobs_and_entropy
 
 
 def split_logprobs_and_entropy(

@@ -19,7 +19,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from vlm_rl.backends.megatron.layout import expert_ranks, layers_by_stage, splits_sequence
-from vlm_rl.models.attention import Attend
+from vlm_rl.models.ops.attention import Attend
 from vlm_rl.models.policy import Policy
 from vlm_rl.settings import BackendSettings
 

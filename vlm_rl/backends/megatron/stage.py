@@ -16,8 +16,8 @@ from vlm_rl.backends.megatron.logprobs import split_logprobs_and_entropy
 from vlm_rl.backends.megatron.lora import adapters_switched_off
 from vlm_rl.backends.megatron.model import PackLayout, gpt_arguments
 from vlm_rl.backends.megatron.pieces import Piece, decoder_pieces, own_range
-from vlm_rl.models.attention import BranchAttention
-from vlm_rl.models.logprobs import vocabulary_bias
+from vlm_rl.models.ops.attention import BranchAttention
+from vlm_rl.models.ops.logprobs import vocabulary_bias
 from vlm_rl.models.packing import Pack, Tree, pack
 from vlm_rl.models.parts import vision_parameters
 from vlm_rl.models.policy import Bundle, FastPolicy, sampled_places, trees_of

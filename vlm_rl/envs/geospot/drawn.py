@@ -17,7 +17,7 @@ from vlm_rl.envs.geospot.gazetteer import gazetteer
 from vlm_rl.envs.geospot.places import Place
 from vlm_rl.envs.geospot.spelling import fold
 from vlm_rl.errors import UserError
-from vlm_rl.seeds import derive_seed
+from vlm_rl.utils.seeds import derive_seed
 
 SIZE = 512
 DIFFICULTIES = ("easy", "medium", "hard")

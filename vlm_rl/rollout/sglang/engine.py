@@ -14,10 +14,8 @@ from typing import Any
 
 import torch
 
-from vlm_rl.background import in_background
-from vlm_rl.distributed import barrier, gather, merged, rank, together, world_size
 from vlm_rl.errors import LastingFault, UserError, refuse_any
-from vlm_rl.models.family import FastFamily
+from vlm_rl.models.families.base import FastFamily
 from vlm_rl.models.policy import Policy
 from vlm_rl.models.trained import ModelSource
 from vlm_rl.models.weights import OwnWeights, WeightSource
@@ -31,6 +29,8 @@ from vlm_rl.rollout.sglang.weights import ServedWeights
 from vlm_rl.settings import SamplingSettings, Settings
 from vlm_rl.settings.rollout import check_sglang_version
 from vlm_rl.types import Prompt
+from vlm_rl.utils.background import in_background
+from vlm_rl.utils.collectives import all_gather, all_gather_dict, barrier, rank, shared_errors, world_size
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +44,16 @@ class SglangEngine(Engine):
         self._policy, self._settings, self._weights = policy, settings.rollout, ServedWeights(policy)
         self._source: WeightSource = OwnWeights(policy)
         self._folder = Path(settings.output_dir or tempfile.mkdtemp(), "sglang")
-        machines = gather(os.environ.get("GROUP_RANK", "0"))
+        machines = all_gather(os.environ.get("GROUP_RANK", "0"))
         neighbours = [other for other, machine in enumerate(machines) if machine == machines[rank()]]
         # Both are keyed by a server's number. `_usable` are those that this rank samples from.
         self._own: dict[int, Server] = {}
-        with together():
+        with shared_errors():
             self._usable = self._attach(model) if self._settings.urls else self._launch(model, settings, neighbours)
         # NCCL refuses two processes on one GPU.
         usual = "tensors" if self._settings.shares_gpus and policy.device.type == "cuda" else "broadcast"
         self._method = usual if self._settings.sync == "auto" else self._settings.sync
-        self._run_id, self._syncs = gather(secrets.token_hex(8))[0], 0
+        self._run_id, self._syncs = all_gather(secrets.token_hex(8))[0], 0
         self._turns = count(neighbours.index(rank()))
         self._homes: dict[Prompt, int] = {}
         self._failed: dict[int, str] = {}
@@ -74,9 +74,9 @@ class SglangEngine(Engine):
         self._source, self._recoveries = source or self._source, 0
         self._bring_up_to_date()
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         if self._settings.shares_gpus:
-            self._each(Server.rest)
+            self._each(Server.sleep)
             barrier()
 
     def recover(self, error: EngineDown) -> None:
@@ -162,7 +162,7 @@ class SglangEngine(Engine):
         self._each(Server.check)
         version = f"{self._run_id}-{self._syncs}"
         self._revive_and_send(version)
-        self._clients = merged({number: server.client for number, server in self._own.items()})
+        self._clients = all_gather_dict({number: server.client for number, server in self._own.items()})
         adapter = ADAPTER if self._weights.rank else None
         tower_version = version if self._policy.trains_vision else self._run_id
         self._generation = Generation(self._policy, adapter, version, tower_version)
@@ -189,7 +189,7 @@ class SglangEngine(Engine):
             retries -= 1
 
     def _send_weights(self, version: str) -> None:
-        any_new = any(gather(any(server.version is None for server in self._own.values())))
+        any_new = any(all_gather(any(server.version is None for server in self._own.values())))
         for bucket in self._weights.buckets(self._source, frozen_too=any_new):
             self._each(partial(Server.send, bucket=bucket, method=self._method))
         adapter = self._weights.adapter(self._source) if self._weights.rank else None
@@ -202,14 +202,14 @@ class SglangEngine(Engine):
                     action(server)
 
     def _share_failures(self) -> None:
-        for number, fault in merged(self._failed).items():
+        for number, fault in all_gather_dict(self._failed).items():
             if number in self._own:
                 self._own[number].fault = fault
         self._failed = {}
 
     def _faults(self) -> list[str]:
         own = [server.describe(server.fault) for server in self._own.values() if server.fault]
-        return [fault for theirs in gather(own) for fault in theirs]
+        return [fault for theirs in all_gather(own) for fault in theirs]
 
     def _stop_run(self, faults: list[str]) -> None:
         gave_up = f"Gave up after rollout.retries={self._settings.retries}. " if self._syncs else ""

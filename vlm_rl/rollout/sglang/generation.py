@@ -8,8 +8,8 @@ from typing import Any
 
 from PIL import Image, PngImagePlugin
 
+from vlm_rl.models.families.qwen_vl import QwenVL
 from vlm_rl.models.policy import Policy
-from vlm_rl.models.qwen_vl import QwenVL
 from vlm_rl.rollout.engine import Completion, Fork, Request
 from vlm_rl.rollout.sglang.client import Client, Refused, ServerError
 from vlm_rl.settings import SamplingSettings

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vlm_rl.models.family import ModelFamily, kv_shape
-from vlm_rl.models.smolvlm import SmolVLM
+from vlm_rl.models.families.base import ModelFamily, kv_shape
+from vlm_rl.models.families.smolvlm import SmolVLM
 from vlm_rl.models.trained import ModelSource
 from vlm_rl.rollout.sglang.client import ServerError
 from vlm_rl.settings import Settings

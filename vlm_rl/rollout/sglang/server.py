@@ -76,7 +76,7 @@ class Server:
             with suppress(ServerError):
                 self.client.call("end_weight_update", {})
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         self.client.flush()  # releasing a busy server would kill it
         self.client.call("release_memory_occupation", {})
         self._released = True

@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from vlm_rl.background import in_background
 from vlm_rl.rollout.sglang.client import Client, ServerError
 from vlm_rl.rollout.sglang.weights import Bucket
+from vlm_rl.utils.background import in_background
 
 
 def serialized(tensors: object, server_ranks: int) -> list[str]:

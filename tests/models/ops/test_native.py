@@ -1,0 +1,94 @@
+import shutil
+import sys
+
+import pytest
+import torch
+from torch import nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from tests.helpers import ask, load_policy, noise
+from vlm_rl.job.build import build_engine
+from vlm_rl.models.ops import native
+from vlm_rl.models.ops.skinny_gemm import Projection
+from vlm_rl.rollout.embedded.kv_cache import GroupCache
+from vlm_rl.rollout.engine import Fork, Request
+from vlm_rl.settings import SamplingSettings, Settings
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")
+
+
+@pytest.fixture(scope="module")
+def builds():
+    """This CPU's, and those that older CPUs get, whose vectors are narrower."""
+    older = [["-mno-avx512f"], ["-mno-avx"]] if torch.backends.cpu.get_cpu_capability().startswith("AVX") else []
+    built = []
+    for flags in [[], *older]:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(native, "_FLAGS", (*native._FLAGS, *flags))
+            built.append(native.library.__wrapped__())
+    assert all(built)
+    return built
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    names, call = [], native.call
+    monkeypatch.setattr(native, "call", lambda name, *rest: names.append(name) or call(name, *rest))
+    return names
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7, 16, 17, 32, 33])
+@torch.no_grad()
+def test_projections_equal_torchs_layers(builds, calls, monkeypatch, rows):
+    torch.manual_seed(0)
+    linears, norm = [nn.Linear(80, 24), nn.Linear(80, 8, bias=False), nn.Linear(80, 48)], LlamaRMSNorm(80, 0.1)
+    norm.weight.normal_()
+    hidden, residual = torch.randn(80, rows).T, torch.randn(80, rows).T
+    for build in builds:
+        monkeypatch.setattr(native, "library", lambda build=build: build)
+        expected = torch.cat([linear(norm(hidden)) for linear in linears], dim=1) + residual
+        torch.testing.assert_close(Projection(linears, norm)(hidden, residual), expected)
+        torch.testing.assert_close(Projection(linears[:1])(hidden), linears[0](hidden))
+    assert len(calls) == (2 * len(builds) if rows <= 32 else 0)
+
+
+@pytest.mark.parametrize("layer", [(24, 8, torch.float32), (16, 9, torch.float32), (16, 8, torch.bfloat16)])
+@torch.no_grad()
+def test_layers_of_other_shapes_and_precisions_are_left_to_torch(calls, layer):
+    inputs, outputs, dtype = layer
+    linear, hidden = nn.Linear(inputs, outputs, bias=False, dtype=dtype), torch.randn(3, inputs, dtype=dtype)
+    torch.testing.assert_close(Projection([linear])(hidden), linear(hidden))
+    assert not calls
+
+
+def test_attention_on_a_ragged_cache_equals_torchs(builds, calls, monkeypatch):
+    def decode(build):
+        monkeypatch.setattr(native, "library", lambda: build)
+        torch.manual_seed(0)
+        cache = GroupCache((1, 2, 48), torch.zeros(1), [5, 16, 1], [[0, 3, 1], [2], [0, 9]])
+        cache.make_room(2)
+        cache.prompts[0].normal_(), cache.own[0].normal_()
+        outputs = []
+        for kept in (range(6), [0, 2, 5]):
+            cache.keep(torch.tensor(kept))
+            cache.begin_token()
+            outputs.append(cache(0, *torch.randn(len(kept), 10, 48).split([6, 2, 2], dim=1), 0.3))
+            cache.end_token()
+        return outputs, cache.own
+
+    for build in builds:
+        torch.testing.assert_close(decode(build), decode(None))
+    assert len(calls) == 2 * len(builds)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl"])
+def test_the_engine_uses_both_kernels(tiny, calls, family):
+    policy = load_policy(tiny(family))
+    request = Request(policy.family.render(ask(noise(64, 96), "Where?")), [Fork(0, 2)])
+    build_engine(policy, Settings()).generate([request], SamplingSettings())
+    assert set(calls) == {"project", "attend"}
+
+
+def test_a_missing_compiler_is_no_error(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert native.library.__wrapped__() is None

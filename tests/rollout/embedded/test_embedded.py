@@ -1,0 +1,167 @@
+import pytest
+import torch
+
+from tests.helpers import ask, group_of, load_policy, mixed_rows, noise
+from tests.reference import Reference
+from vlm_rl.job.build import build_engine
+from vlm_rl.models.ops import native
+from vlm_rl.models.policy import Bundle
+from vlm_rl.rollout.embedded import engine as embedded
+from vlm_rl.rollout.embedded.engine import EmbeddedEngine
+from vlm_rl.rollout.embedded.kv_cache import GroupCache
+from vlm_rl.rollout.embedded.sampling import choose_tokens, random_draws
+from vlm_rl.rollout.engine import Fork, Request
+from vlm_rl.settings import RolloutSettings, SamplingSettings, Settings
+
+
+@pytest.fixture(params=["compiled", "in_torch", "as_on_a_gpu"])
+def decoder(request, monkeypatch, device):
+    if request.param != "compiled":
+        if device != "cpu":
+            pytest.skip("a GPU has one decoder")
+        monkeypatch.setattr(native, "library", lambda: None)
+    if request.param == "as_on_a_gpu":
+        monkeypatch.setattr(embedded, "CpuDecoder", lambda policy: policy)
+
+
+def requests_for(policy, sizes=(3, 1, 4, 2), tokens=12):
+    return [
+        Request(policy.family.render(row), [Fork(10 * group + seed, tokens) for seed in range(size)])
+        for group, (row, size) in enumerate(zip(mixed_rows(), sizes, strict=True))
+    ]
+
+
+def trainer_logprobs(policy, row, completions, temperature):
+    group = group_of(policy.family, row, [completion.token_ids for completion in completions])
+    with torch.no_grad():
+        return policy([Bundle(group.prompt, group.episodes)], temperature).logprobs.cpu()
+
+
+def sampler_logprobs(completions):
+    return torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
+
+
+def test_long_replies_that_end_at_different_times_equal_the_trainer(tiny, device, decoder):
+    policy = load_policy(tiny("qwen3_vl"), device=device)
+    policy.family.stop_ids = frozenset(range(40, 43))
+    results = build_engine(policy, Settings()).generate(requests_for(policy, tokens=300), SamplingSettings())
+    lengths = [len(completion.token_ids) for group in results for completion in group]
+    assert min(lengths) < 100 and max(lengths) > 140
+    for row, completions in zip(mixed_rows(), results, strict=True):
+        expected = trainer_logprobs(policy, row, completions, 1.0)
+        torch.testing.assert_close(sampler_logprobs(completions), expected, atol=1e-4, rtol=0)
+        for completion in completions:
+            assert policy.family.stop_ids.isdisjoint(completion.token_ids[:-1])
+            assert completion.token_ids[-1] in policy.family.stop_ids or len(completion.token_ids) == 300
+
+
+def test_samples_do_not_depend_on_the_batch_or_the_cache_budget(tiny, device):
+    policy = load_policy(tiny("qwen2_5_vl"), device=device)
+    requests = requests_for(policy)
+
+    def tokens(requests, **settings):
+        results = EmbeddedEngine(policy, RolloutSettings(**settings)).generate(requests, SamplingSettings())
+        return [[completion.token_ids for completion in group] for group in results]
+
+    together = tokens(requests)
+    assert tokens(requests, kv_cache_mb=0) == tokens(requests[::-1], cuda_graphs=False)[::-1] == together
+    assert tokens([Request(requests[2].prompt, requests[2].forks[3:])]) == [together[2][3:]]
+    assert len(set(together[2])) == 4
+
+
+@pytest.mark.parametrize("fixed_batch", [False, True], ids=["shrinking", "as_in_a_graph"])
+def test_waiting_groups_join_the_batch_as_others_end(tiny, device, decoder, monkeypatch, fixed_batch):
+    policy = load_policy(tiny("qwen3_vl"), device=device)
+    policy.family.stop_ids = frozenset()
+    limits = [[260, 3], [2, 5, 9], [140], [7, 20]]
+    requests = [
+        Request(policy.family.render(row), [Fork(seed, limit) for seed, limit in enumerate(own)])
+        for row, own in zip(mixed_rows(), limits, strict=True)
+    ]
+    engine, end_token, passes = EmbeddedEngine(policy, RolloutSettings(cuda_graphs=False)), GroupCache.end_token, []
+    monkeypatch.setattr(engine, "_graphed", fixed_batch)
+    if fixed_batch and device == "cpu":
+        monkeypatch.setattr(embedded, "_Graphed", lambda function: function)
+        monkeypatch.setitem(embedded._LOOK_INTERVAL, "cpu", 16)
+    monkeypatch.setattr(engine, "_fits", lambda groups: len(groups) <= 2)
+    monkeypatch.setattr(GroupCache, "end_token", lambda cache: passes.append(len(cache.own[0][0])) or end_token(cache))
+    results = engine.generate(requests, SamplingSettings())
+    assert [[len(completion.token_ids) for completion in group] for group in results] == limits
+    assert max(passes) == 2 and len(passes) < 398, "one pair after the other would take 398 passes"
+    for row, completions in zip(mixed_rows(), results, strict=True):
+        expected = trainer_logprobs(policy, row, completions, 1.0)
+        torch.testing.assert_close(sampler_logprobs(completions), expected, atol=1e-4, rtol=0)
+
+
+def test_an_image_and_its_prompt_are_computed_once_a_group(tiny):
+    policy = load_policy(tiny("qwen3_vl"))
+    patches, tokens = [], []
+    policy.model.model.visual.patch_embed.register_forward_hook(lambda _, __, output: patches.append(len(output)))
+    policy.model.get_decoder().norm.register_forward_hook(lambda _, __, output: tokens.append(output.shape[1]))
+    row = ask(noise(64, 96), "Where?")
+    prompt = policy.family.render(row)
+    [completions] = build_engine(policy, Settings()).generate(
+        [Request(prompt, [Fork(n, 3) for n in range(8)])], SamplingSettings()
+    )
+    trainer_logprobs(policy, row, completions, 1.0)
+    assert patches == [4 * prompt.images[0].num_tokens]
+    assert tokens == [len(prompt), 8, 8, len(prompt) + 8 * 2]
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "llava"])
+def test_greedy_replies_equal_plain_transformers(tiny, device, decoder, family):
+    policy, row = load_policy(tiny(family), device=device), mixed_rows()[2]
+    [[completion]] = build_engine(policy, Settings()).generate(
+        [Request(policy.family.render(row), [Fork(0, 6)])], SamplingSettings(0)
+    )
+    assert list(completion.token_ids) == Reference(tiny(family), device=device).greedy(row, 6)
+
+
+def test_top_k_and_top_p_leave_the_importance_ratio_at_one(tiny, device):
+    policy = load_policy(tiny("qwen3_vl"), device=device)
+    sampling = SamplingSettings(temperature=0.7, top_k=5, top_p=0.8)
+    for row, completions in zip(
+        mixed_rows(), build_engine(policy, Settings()).generate(requests_for(policy), sampling), strict=True
+    ):
+        ratio = (trainer_logprobs(policy, row, completions, 0.7) - sampler_logprobs(completions)).exp()
+        torch.testing.assert_close(ratio, torch.ones_like(ratio), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.1, 0.4, 0, 0.3, 0.2]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7, 0]),
+        ({"top_p": 0.8}, [0, 4 / 9, 0, 3 / 9, 2 / 9]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7, 0]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 0, 9 / 30, 4 / 30]),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_with_the_stated_probabilities(options, expected):
+    logits = torch.tensor([1.0, 4, 9, 3, 2]).log().expand(40_000, -1)
+    bias = torch.tensor([0, 0, -1e9, 0, 0])
+    tokens, _ = choose_tokens(logits, bias, random_draws(0, len(logits)), SamplingSettings(**options))
+    shares = tokens.bincount(minlength=5) / len(tokens)
+    assert shares.tolist() == pytest.approx(expected, abs=0.01)
+    assert (shares == 0).tolist() == [share == 0 for share in expected]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "gemma3"])
+def test_placeholders_and_ids_past_the_tokenizer_are_never_sampled(tiny, family):
+    policy = load_policy(tiny(family))
+    banned = [*policy.family.placeholder_ids, len(policy.bias) - 1]
+    assert banned[-1] >= policy.family.chat.vocab_size
+    # One coordinate of the last hidden state is pinned, so that these rows' logits are raised by 20 everywhere.
+    policy.model.get_decoder().norm.register_forward_hook(
+        lambda _, __, output: output.index_fill(-1, torch.tensor([0]), 1.0)
+    )
+    with torch.no_grad():
+        policy.model.get_output_embeddings().weight[banned, 0] = 20
+    row = mixed_rows()[2]
+    request = Request(policy.family.render(row), [Fork(seed, 5) for seed in range(4)])
+    [completions] = build_engine(policy, Settings()).generate([request], SamplingSettings())
+    assert all(set(banned).isdisjoint(completion.token_ids) for completion in completions)
+    torch.testing.assert_close(
+        sampler_logprobs(completions), trainer_logprobs(policy, row, completions, 1.0), atol=1e-4, rtol=0
+    )

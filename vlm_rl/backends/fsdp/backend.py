@@ -1,0 +1,62 @@
+"""The default backend. Across ranks it trains an FSDP2 copy of the policy; in one process, the policy itself."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from vlm_rl.backends.backend import Backend, Consume
+from vlm_rl.backends.fsdp.optimizer import MasterAdamW
+from vlm_rl.backends.fsdp.sharding import Trainee, placed_like, trainee_for, whole
+from vlm_rl.models.ops.kernels import recompute_layers
+from vlm_rl.models.policy import Bundle, Policy
+from vlm_rl.models.weights import NamedTensors, OwnWeights, WeightSource, stored_names, trained_weights
+from vlm_rl.settings import Settings
+from vlm_rl.types import Scores
+from vlm_rl.utils.collectives import rank, world_size
+
+
+class FsdpBackend(Backend):
+    def __init__(
+        self, policy: Policy, settings: Settings, with_reference: bool, start: WeightSource | None = None
+    ) -> None:
+        super().__init__(policy, settings, rank(), world_size())
+        start = start or OwnWeights(policy)
+        self._reference: Trainee | None = None
+        if with_reference and not self._adapters_only:
+            self._reference = trainee_for(start, settings.backend, frozen=True)
+        self._trainee = trainee_for(start, settings.backend)
+        self._optimizer = MasterAdamW(trained_weights(self._trainee.policy), settings.optim)
+        if settings.backend.gradient_checkpointing:
+            recompute_layers(self._trainee.policy.model)
+
+    def weights(self, names: Iterable[str]) -> NamedTensors:
+        ours, theirs = stored_names(self._trainee.policy), stored_names(self.policy)
+        return ((name, whole(ours[name].detach().to(theirs[name].dtype))) for name in names)
+
+    def _run(self, batches: list[list[Bundle]], consume: Consume, reference: bool) -> None:
+        model = self._reference if reference and self._reference else self._trainee
+        with model.policy.without_adapters() if reference and not self._reference else nullcontext():
+            for batch in batches:
+                loss = consume(batch, Scores(*model(batch, self._settings.sampling.temperature)))
+                if torch.is_grad_enabled():
+                    (loss * world_size()).backward()  # FSDP averages over ranks, and these are shares of a sum
+            if isinstance(model, FSDPModule):
+                model.reshard()
+
+    def _step(self, lr_scale: float, critic_only: bool) -> float:
+        return self._optimizer.step(lr_scale, critic_only)
+
+    def _masters(self) -> NamedTensors:
+        return ((name, whole(master.detach())) for name, master in self._optimizer.masters.items())
+
+    def _moments(self) -> NamedTensors:
+        return ((label, whole(moment)) for label, moment in self._optimizer.state_dict().items())
+
+    def _restore(self, weights: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
+        for name, master in self._optimizer.masters.items():
+            master.copy_(placed_like(weights[name], master))
+        self._optimizer.round_masters()
+        self._optimizer.load_state_dict(moments)

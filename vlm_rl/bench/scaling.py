@@ -1,0 +1,133 @@
+"""What a step costs each rank beside the model's own work, with a tiny model and images behind a slow server."""
+
+import argparse
+import io
+import os
+import resource
+import socket
+import struct
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from PIL import Image
+
+from vlm_rl.config import compose
+from vlm_rl.data.writer import user_prompt, write_parquet
+from vlm_rl.job.launch import launch
+from vlm_rl.main import run_rank
+from vlm_rl.rollout.episodes import Rollout
+from vlm_rl.settings import Settings
+from vlm_rl.testing.random_models import write_tiny_model
+from vlm_rl.tracking.files import read_records
+from vlm_rl.types import Reply, Task
+from vlm_rl.utils.collectives import all_gather
+
+STEPS = 3  # the first is not counted: nothing has been prefetched for it
+_BYTES_ACKED = struct.Struct("120xQ")  # in Linux's tcp_info
+
+
+def reward(reply: Reply, task: Task) -> float:
+    return float(reply.token_ids[0] % 2)
+
+
+@contextmanager
+def image_server(side: int, seconds: float) -> Iterator[int]:
+    """Serves photo-like JPEGs on loopback, each after `seconds`. Gives its port."""
+    files = []
+    for seed in range(16):
+        coarse = np.random.default_rng(seed).integers(0, 256, (side // 16, side // 16, 3), dtype=np.uint8)
+        Image.fromarray(coarse).resize((side, side), Image.Resampling.BICUBIC).save(file := io.BytesIO(), "JPEG")
+        files.append(file.getvalue())
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            time.sleep(seconds)
+            body = files[int(Path(self.path).stem) % len(files)]
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_: Any) -> None: ...
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server.server_port
+        server.shutdown()
+
+
+def bytes_sent(image_port: int) -> int:
+    """By this process so far, as the kernel counts them, on every connection but those to the image server."""
+    total = 0
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
+            total += _BYTES_ACKED.unpack(info)[0] * (image_port not in (connection.getsockname()[1], connection.getpeername()[1]))
+    return total
+
+
+def measured_rank(image_port: int, settings: Settings) -> list[tuple[float, int]]:
+    """Each rank's bytes sent in a step, and its peak memory."""
+    sync, marks = Rollout.sync_weights, []
+
+    def mark_and_sync(*arguments: Any) -> None:
+        marks.append(bytes_sent(image_port))
+        sync(*arguments)
+
+    with patch.object(Rollout, "sync_weights", mark_and_sync), redirect_stdout(io.StringIO()):
+        run_rank(settings)
+    return all_gather(((marks[-1] - marks[1]) / (STEPS - 1), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
+
+
+def measure(folder: Path, ranks: int, groups: int, side: int, seconds: float) -> str:
+    with image_server(side, seconds) as port:
+        records = (
+            {"prompt": user_prompt("Which?", 1), "images": [f"http://127.0.0.1:{port}/{index}.jpg"]}
+            for index in range(groups * STEPS)
+        )
+        write_parquet(records, folder / "train.parquet")
+        overrides = (
+            "env=custom +env.rewards.bench._target_=vlm_rl.bench.scaling.reward algorithm=grpo algorithm.kl_coef=0 "
+            "algorithm.group_size=4 sampling.max_new_tokens=8 model.device=cpu model.max_pixels=50176 "
+            "model.vision_cache_mb=0 eval.num_episodes=0 data.check_rows=8 "
+            f"trainer.total_steps={STEPS} trainer.groups_per_batch={groups} nproc={ranks}"
+        )
+        settings = compose(overrides.split())
+        settings.model.path = str(write_tiny_model("qwen2_vl", folder / "model"))
+        settings.data.train, settings.output_dir = str(folder / "train.parquet"), str(folder / "run")
+        sent, peaks = zip(*launch(partial(measured_rank, port), settings), strict=True)
+    steps = read_records(folder / "run/metrics.jsonl")[1:]
+    step, waiting = (fmean(record[key] for record in steps) for key in ("time/step", "time/data"))
+    return (
+        f"{ranks} ranks, {groups} images of {side} x {side}: {sum(sent) / 1e6:.2f} MB sent a step, "
+        f"peak {max(peaks) / 1e9:.2f} GB a rank, {step:.1f} s a step, "
+        f"{waiting:.2f} s of it waiting for data ({waiting / step:.1%})"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m vlm_rl.bench.scaling", description=__doc__)
+    parser.add_argument("--ranks", type=int, default=2, help="default: 2")
+    parser.add_argument("--groups", type=int, default=512, help="a step (default: 512)")
+    parser.add_argument("--image-size", type=int, default=1000, help="pixels a side (default: 1000)")
+    parser.add_argument("--server-ms", type=float, default=50, help="the server's delay for an image (default: 50)")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        print(measure(Path(scratch), options.ranks, options.groups, options.image_size, options.server_ms / 1000))
+
+
+if __name__ == "__main__":
+    main()

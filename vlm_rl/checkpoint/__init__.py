@@ -1,0 +1,1 @@
+"""What survives a run: saving, resuming and pruning."""

@@ -1,0 +1,89 @@
+"""Which checkpoints a run keeps: the newest few, the best, and the weights of any that it began from."""
+
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from vlm_rl.models.trained import DESCRIPTION_FILE, checkpoints_in
+from vlm_rl.tracking.files import read_records
+from vlm_rl.utils.disk import sync
+
+log = logging.getLogger(__name__)
+
+_RECENT_STEPS = 10
+_START_FOLDER = "starting_weights"
+_ORIGIN_FILE = "origin.txt"
+
+
+def prune(run: Path, keep: int) -> None:
+    folders = checkpoints_in(run)
+    steps = list(folders)
+    if len(steps) <= keep:
+        return
+    for step in set(steps[:-keep]) - {best_step(run, steps)}:
+        doomed = folders[step].with_name(".pruned")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(folders[step].rename(doomed))  # renamed first, so that a kill leaves no half of one
+
+
+def best_step(run: Path, steps: Sequence[int]) -> int | None:
+    """By held-out reward, if any of `steps` was evaluated; else by the training reward of the steps just before."""
+    scores = {
+        entry["step"]: entry["results"]["reward"]
+        for entry in read_records(run / "evaluations.jsonl")
+        if entry["name"] == "model" and entry["step"] in steps and entry["results"]["reward"] is not None
+    }
+    if not scores:
+        rewards = {record["step"]: record["reward/mean"] for record in read_records(run / "metrics.jsonl")}
+        for step in steps:
+            recent = [rewards.get(earlier) for earlier in range(step, step - _RECENT_STEPS, -1)]
+            if known := [reward for reward in recent if reward is not None]:
+                scores[step] = fmean(known)
+    return max(scores, key=lambda step: (scores[step], step), default=None)
+
+
+def keep_start(run: Path, checkpoint: Path) -> None:
+    """Its own run may prune the checkpoint, but resuming needs it again, as the reference and for what is frozen."""
+    kept, partial = run / _START_FOLDER, run / f".{_START_FOLDER}"
+    if checkpoint.resolve() == kept.resolve():
+        return
+    for stale in (kept, partial):
+        shutil.rmtree(stale, ignore_errors=True)
+    try:
+        partial.mkdir()
+        for path in checkpoint.glob("weights*.safetensors"):
+            _link_or_copy(path, partial / path.name)
+        shutil.copyfile(checkpoint / DESCRIPTION_FILE, partial / DESCRIPTION_FILE)
+        (partial / _ORIGIN_FILE).write_text(origin_of(checkpoint), "utf-8")
+        for path in (*partial.iterdir(), partial):
+            sync(path)
+        partial.rename(kept)
+    except OSError as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        log.warning(f"{checkpoint} could not be copied ({error}): keep it, since this run needs it to resume")
+
+
+def start_of(run: Path, model_path: str) -> str:
+    """`model_path`, or on resuming, the run's own copy of the checkpoint that it stood for when the run began."""
+    kept = run / _START_FOLDER
+    if kept.is_dir() and checkpoints_in(run):
+        origin = Path(origin_of(kept))
+        if origin in ((named := Path(model_path).expanduser().resolve()), named / "checkpoints" / origin.name):
+            return str(kept)
+    return model_path
+
+
+def origin_of(checkpoint: Path) -> str:
+    """Its absolute path, or that of the checkpoint that it is a copy of."""
+    note = checkpoint / _ORIGIN_FILE
+    return note.read_text("utf-8") if note.exists() else str(checkpoint.resolve())
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # another file system, or one without hard links
+        shutil.copyfile(source, target)

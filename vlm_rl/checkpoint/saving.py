@@ -1,0 +1,198 @@
+"""A run's checkpoints. A folder gets its final name only when all of it is on the disk."""
+
+import json
+import logging
+import shutil
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from vlm_rl.checkpoint.pruning import prune
+from vlm_rl.errors import UserError
+from vlm_rl.models.shards import shard_paths
+from vlm_rl.models.trained import (
+    DESCRIPTION_FILE,
+    OPTIMIZER_FILE,
+    WEIGHTS_FILE,
+    ModelSource,
+    checkpoints_in,
+    find_checkpoint,
+    read_versioned_json,
+)
+from vlm_rl.tracking.files import read_records
+from vlm_rl.utils import collectives
+from vlm_rl.utils.disk import sync
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2  # 2: checksums, and a tensor file for each rank
+STATE_FILE = "state.json"
+_PARSE_ERRORS = (ValueError, KeyError, TypeError, SafetensorError)
+
+
+def checkpoint_to_resume(run: Path, resume: str) -> Path | None:
+    has_logs = (run / "metrics.jsonl").exists()
+    if (run / "eval.json").exists() and not has_logs:
+        raise UserError(f"{run} holds an evaluation, which training would overwrite: name another output_dir")
+    if (run / "summary.json").exists() and not checkpoints_in(run):
+        raise UserError(f"{run} holds a finished run whose checkpoints are gone: name another output_dir")
+    if resume == "never":
+        if has_logs or checkpoints_in(run):
+            raise UserError(f"resume=never, but {run} already holds a run: name another output_dir, or use resume=auto")
+        return None
+    if resume == "auto":
+        return _newest_whole(run)
+    chosen, newest = find_checkpoint(resume), _newest_whole(run)
+    origin = (chosen or Path(resume).expanduser()).resolve()
+    if newest and (origin == newest.resolve() or _read_state(newest)["branched_from"] == str(origin)):
+        return newest  # the origin may have been pruned since
+    if chosen is None or not _is_whole(chosen):
+        raise UserError(f"resume={resume} is not a whole checkpoint: give a checkpoints/step_N folder, auto or never")
+    step = _read_state(chosen)["step"]
+    if newest or any(record["step"] <= step for record in read_records(run / "metrics.jsonl")):
+        raise UserError(
+            f"resume={resume} would overwrite the run in {run}: name another output_dir, or use resume=auto"
+        )
+    return chosen
+
+
+def check_shared(run: Path) -> None:
+    """Every rank writes a part of each checkpoint. Better to learn now than at the first one that some cannot."""
+    if collectives.world_size() == 1:
+        return
+    token = run / collectives.all_gather(f".shared_{time.time_ns()}")[0]
+    _on_first_rank(run, lambda: token.mkdir(parents=True))
+    seen = collectives.all_gather(token.exists())
+    _on_first_rank(run, token.rmdir)
+    if not all(seen):
+        raise UserError(f"rank {seen.index(False)} does not see rank 0's {run}: put output_dir on a shared file system")
+
+
+def _newest_whole(run: Path) -> Path | None:
+    folders = list(checkpoints_in(run).values())
+    damaged = list(takewhile(lambda folder: not _is_whole(folder), reversed(folders)))
+    if folders and len(damaged) == len(folders):
+        raise UserError(
+            f"every checkpoint in {run} is damaged or lacks a file: restore one, or name another output_dir"
+        )
+    collectives.barrier()
+    for folder in damaged if collectives.rank() == 0 else ():
+        aside = folder.rename(folder.with_name(f"damaged_{folder.name}_{time.time_ns()}"))
+        log.warning(f"{folder} is damaged, so the one before it is used. It is now {aside.name}")
+    return folders[-len(damaged) - 1] if folders else None
+
+
+def _is_whole(folder: Path) -> bool:
+    """Whether its files are there, as they were written. Format 1 has no checksums, so only lengths are checked."""
+    state: dict[str, Any] | None = None
+    with collectives.shared_errors(), _explained(folder), suppress(FileNotFoundError, *_PARSE_ERRORS):
+        found, description = (json.loads((folder / name).read_bytes()) for name in (STATE_FILE, DESCRIPTION_FILE))
+        if max(found["format_version"], description["format_version"]) <= FORMAT_VERSION:
+            for path in _tensor_files(folder):
+                safe_open(path, "pt")
+        state = found
+    if not all(collectives.all_gather(bool(state))) or not state:
+        return False
+    # A newer format is not ours to judge; reading it says to upgrade.
+    return state["format_version"] != FORMAT_VERSION or state.get("checksums") == _checksums(folder, state)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    """A file that cannot be reached just now is not a damaged one."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _tensor_files(folder: Path) -> list[Path]:
+    return [path for name in (WEIGHTS_FILE, OPTIMIZER_FILE) for path in shard_paths(folder, name)]
+
+
+def _checksums(folder: Path, state: Mapping[str, Any]) -> dict[str, int]:
+    """CRC-32 of the state and of each tensor file. Ranks share the reading."""
+
+    def of_file(path: Path) -> int:
+        checksum = 0
+        with _explained(path), path.open("rb") as file:
+            while block := file.read(1 << 22):
+                checksum = zlib.crc32(block, checksum)
+        return checksum
+
+    paths = _tensor_files(folder)
+    sums = collectives.shared_map(lambda own: list(map(of_file, own)), paths, [path.stat().st_size for path in paths])
+    rest = json.dumps({key: value for key, value in state.items() if key != "checksums"})
+    return {STATE_FILE: zlib.crc32(rest.encode())} | {path.name: one for path, one in zip(paths, sums, strict=True)}
+
+
+def _read_state(folder: Path) -> dict[str, Any]:
+    return read_versioned_json(folder / STATE_FILE, FORMAT_VERSION)
+
+
+class Checkpoints:
+    """`identity` holds what a resumed run must not change, by config key. Every rank makes every call."""
+
+    def __init__(self, run: Path, source: ModelSource, identity: Mapping[str, Any], keep: int = -1) -> None:
+        self._run, self._source, self._identity, self._keep = run, source, json.loads(json.dumps(identity)), keep
+        self._branched_from: str | None = None  # another run's checkpoint, so that the same command can be run again
+
+    def save(self, step: int, state: Mapping[str, Any], write_weights: Callable[[Path], None]) -> None:
+        final = self._run / "checkpoints" / f"step_{step}"
+        partial = final.with_name(f".partial_{step}")  # NFS may still remember where an earlier one went
+        if collectives.all_gather(final.exists())[0]:
+            return
+        header = {"format_version": FORMAT_VERSION, "step": step, "identity": self._identity}
+        record = json.loads(json.dumps({**header, "branched_from": self._branched_from, **state}))
+        try:
+            _on_first_rank(partial, lambda: _make_partial(partial))
+            write_weights(partial)
+            record["checksums"] = _checksums(partial, record)
+            _on_first_rank(partial, lambda: self._complete(partial, record, final))
+        except UserError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise UserError(
+                f"step {step} could not be saved: {error}\nThe earlier checkpoints are untouched. If the disk is full, "
+                "free some of it, or lower trainer.keep_checkpoints; the same command then goes on."
+            ) from None
+        if self._keep > 0:
+            _on_first_rank(self._run, lambda: prune(self._run, self._keep))
+
+    def resume_from(self, folder: Path) -> dict[str, Any]:
+        """Its state, if it fits this run."""
+        state = _read_state(folder)
+        is_own = folder.resolve().parent.parent == self._run.resolve()
+        self._branched_from = state["branched_from"] if is_own else str(folder.resolve())
+        for key, then in state["identity"].items():
+            if (now := self._identity.get(key, then)) != then:
+                raise UserError(
+                    f"cannot resume {folder}: {key} was {then} and is now {now}. Change it back, "
+                    f"or start a new run from these weights with model.path={folder} and another output_dir."
+                )
+        return state
+
+    def _complete(self, partial: Path, record: Mapping[str, Any], final: Path) -> None:
+        self._source.write(partial)
+        (partial / STATE_FILE).write_text(json.dumps(record))
+        for path in (partial / DESCRIPTION_FILE, partial / STATE_FILE, partial):
+            sync(path)
+        partial.rename(final)
+        sync(final.parent)
+
+
+def _make_partial(folder: Path) -> None:
+    for stale in folder.parent.glob(".partial*"):
+        shutil.rmtree(stale, ignore_errors=True)
+    folder.mkdir(parents=True)
+
+
+def _on_first_rank(place: Path, work: Callable[[], None]) -> None:
+    with collectives.shared_errors(), _explained(place):
+        if collectives.rank() == 0:
+            work()

@@ -1,0 +1,15 @@
+"""What was asked for: from a command line to checked settings."""
+
+from vlm_rl.config.command import CheckSweep, compose, resume_command, run_command, to_settings
+from vlm_rl.config.stored import note_changed_settings, refuse_to_replace, write_settings
+
+__all__ = [
+    "CheckSweep",
+    "compose",
+    "note_changed_settings",
+    "refuse_to_replace",
+    "resume_command",
+    "run_command",
+    "to_settings",
+    "write_settings",
+]

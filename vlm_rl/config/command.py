@@ -1,0 +1,206 @@
+"""Hydra: composes a command line into checked `Settings`, before torch is imported."""
+
+import argparse
+import difflib
+import logging
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, OverrideParseException
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from vlm_rl.config.catalog import find_recipes, help_text
+from vlm_rl.config.stored import dotted_items
+from vlm_rl.config.validation import validate
+from vlm_rl.errors import UserError, exit_on_user_error
+from vlm_rl.job.launch import under_torchrun
+from vlm_rl.report import refresh
+from vlm_rl.settings import Settings
+from vlm_rl.utils.paths import shipped_folder
+
+log = logging.getLogger(__name__)
+
+_CONF = str(shipped_folder("conf"))
+
+
+def run_command(command: Callable[[Settings], Any], about: str, writes_folder: bool = True) -> None:
+    """Run `command` once, or once for each job of a sweep. What it returns is the job's objective."""
+
+    def job(config: DictConfig) -> Any:
+        _log_to_console()  # a launcher may run the job in a fresh process
+        settings = to_settings(config)
+        if not writes_folder:
+            return command(settings)
+        sweeping = HydraConfig.get().mode == RunMode.MULTIRUN
+        if under_torchrun() and (sweeping or not settings.output_dir):
+            raise UserError(
+                "under torchrun, every rank needs the same folder: set output_dir, and leave out --multirun"
+            )
+        if sweeping or not settings.output_dir:  # a sweep's output_dir holds a folder for each job
+            settings.output_dir = HydraConfig.get().runtime.output_dir
+        settings.output_dir = str(Path(settings.output_dir).expanduser().absolute())
+        try:
+            return command(settings)
+        finally:
+            has_begun = Path(settings.output_dir, "config.yaml").exists()
+            if sweeping and has_begun and (page := refresh(HydraConfig.get().sweep.dir)):
+                print(f"The sweep's jobs so far are compared in {page}")
+
+    _log_to_console()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and they are explained here
+    with exit_on_user_error(), _explained_errors():
+        flags = _own_flags()
+        if flags.help:
+            sys.stdout.write(help_text(about, flags.config_dir) + "\n")  # in one piece, for `| head`
+            return
+        _register(flags.config_dir, writes_folder)
+        hydra.main(_CONF, "config", version_base="1.3")(job)()
+
+
+def compose(overrides: Sequence[str]) -> Settings:
+    """The settings of a command line, for use from Python."""
+    with _explained_errors():
+        _register()
+        with hydra.initialize_config_dir(_CONF, version_base="1.3"):
+            return to_settings(hydra.compose("config", list(overrides)))
+
+
+def to_settings(config: DictConfig) -> Settings:
+    values: Any = OmegaConf.to_container(config, resolve=False)
+    values.pop("hydra", None)
+    if isinstance(values.get("recipe"), dict):
+        raise UserError("a recipe in a folder named recipe/ must start with the line: # @package _global_")
+    _refuse_unknown_keys(values, Settings(), "")
+    settings = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), values))
+    assert isinstance(settings, Settings)
+    validate(settings)
+    return settings
+
+
+def resume_command(folder: Path) -> str | None:
+    """The command line that continues this job. None outside a command."""
+    if not HydraConfig.initialized():
+        return None
+
+    def still_holds(key: str, value: str) -> bool:
+        if key != "resume":
+            return key != "output_dir"
+        return value != "never" and not Path(value.strip("'\"")).expanduser().resolve().is_relative_to(folder.resolve())
+
+    overrides = [item for item in HydraConfig.get().overrides.task if still_holds(*item.partition("=")[::2])]
+    sources = HydraConfig.get().runtime.config_sources  # not sys.argv, which is the launcher's in its jobs
+    config_dir = [word for one in sources if one.provider == "command-line" for word in ("--config-dir", one.path)]
+    place = str(folder) if re.fullmatch(r"[\w/.-]+", str(folder), re.ASCII) else f'"{folder}"'
+    return shlex.join(["python", "-m", "vlm_rl.main", *config_dir, *overrides, f"output_dir={place}"])
+
+
+class CheckSweep(Callback):
+    """Checks every job of a grid before the first one starts."""
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        if not config.hydra.sweeper._target_.endswith("BasicSweeper"):
+            return
+        loader = GlobalHydra.instance().config_loader()
+        # An exit, because Hydra turns a callback's exception into a warning.
+        with exit_on_user_error(), _explained_errors():
+            grid = [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
+            overrides = OverridesParser.create(loader).parse_overrides([*grid, *config.hydra.overrides.task])
+            for job in BasicSweeper.split_arguments(overrides, None)[0]:
+                try:
+                    to_settings(loader.load_sweep_config(config, job))
+                except UserError as error:
+                    raise UserError(f"in the job with {' '.join(job)}: {error}") from None
+
+
+def _own_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--help", "-h", action="store_true")
+    return parser.parse_known_args()[0]
+
+
+def _register(config_dir: str | None = None, writes_folder: bool = False) -> None:
+    store = ConfigStore.instance()
+    store.store("schema", Settings)
+    for name, path in find_recipes(config_dir).items():
+        try:
+            recipe: Any = OmegaConf.load(path)
+        except yaml.YAMLError as error:
+            raise UserError(f"{path} is not valid YAML: {error}") from None
+        if isinstance(recipe, DictConfig):
+            store.store(name, recipe, group="recipe", package="_global_")
+    OmegaConf.register_new_resolver(
+        "folder", lambda chosen, default: os.path.expanduser(chosen or default), replace=True
+    )
+    store.store("command", {} if writes_folder else {"hydra": {"run": {"dir": "."}}}, package="_global_")
+
+
+def _refuse_unknown_keys(values: Mapping[str, Any], schema: Any, prefix: str) -> None:
+    known = {field.name for field in fields(schema)}
+    for key, value in values.items():
+        if key not in known:
+            raise UserError(_unknown_key(f"{prefix}{key}"))
+        if is_dataclass(section := getattr(schema, key)) and isinstance(value, Mapping):
+            _refuse_unknown_keys(value, section, f"{prefix}{key}.")
+
+
+def _unknown_key(key: str) -> str:
+    if key == "recipe":
+        return "a recipe is added with a plus sign: +recipe=NAME"
+    if key.startswith("env."):
+        return f"{key} is not a key of this env's config: --cfg job shows its keys, and +{key}=... adds a new one"
+    known = [name for name, _ in dotted_items(asdict(Settings()), "")]
+    leaf = key.rpartition(".")[2]
+    close = [other for other in known if other.endswith(f".{leaf}")] or difflib.get_close_matches(key, known, n=1)
+    return f"{key} is not a config key. " + (f"Did you mean {close[0]}?" if close else "--cfg job shows them all.")
+
+
+@contextmanager
+def _explained_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        message = str(error).partition("\nConfig search path")[0].strip()
+        if unknown := re.match(r"Could not override '([^']+)'", message):
+            raise UserError(_unknown_key(unknown[1])) from None
+        cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+        if isinstance(cause, OmegaConfBaseException):
+            reason = str(cause).splitlines()[0]
+            if " not in " in reason and cause.full_key:
+                raise UserError(_unknown_key(cause.full_key)) from None
+            message = f"{cause.full_key}: {reason}" if cause.full_key else f"{message}: {reason}"
+        if isinstance(error, OverrideParseException):
+            key, _, value = error.override.partition("=")
+            message = (
+                f"cannot read {error.override}: write KEY=VALUE, quoting special characters as '{key}=\"{value}\"'"
+            )
+        raise UserError(message) from None
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise UserError(
+            f"{error.filename}: {error.strerror}. Check that output_dir is a folder you can write to."
+        ) from None
+
+
+def _log_to_console() -> None:
+    """Our messages and Hydra's, but not every library's."""
+    for logger in map(logging.getLogger, ("vlm_rl", "hydra", "hydra_plugins")):
+        logger.handlers = [logging.StreamHandler(sys.stderr)]
+        logger.setLevel(logging.INFO)
+        logger.propagate = False

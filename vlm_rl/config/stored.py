@@ -1,0 +1,66 @@
+"""The config that a run's folder holds, and how a later job's differs from it."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vlm_rl.errors import UserError
+from vlm_rl.settings import Settings
+from vlm_rl.utils.disk import replacing
+
+log = logging.getLogger(__name__)
+
+
+def write_settings(settings: Settings, folder: Path) -> None:
+    with replacing(folder / "config.yaml") as partial:
+        partial.write_text(yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True), "utf-8")
+
+
+def note_changed_settings(settings: Settings, folder: Path, step: int) -> None:
+    """On resuming with other settings, say which, and keep the config that the earlier steps ran with."""
+    if not (changes := _changes(settings, folder)):
+        return
+    log.warning("Changed from here on: " + ", ".join(f"{key} ({old} to {new})" for key, (old, new) in changes.items()))
+    if any(key.startswith(("data.val", "eval.", "env.")) for key in changes):
+        log.warning("The baseline was evaluated before that change, and may no longer compare.")
+    if not (kept := folder / f"config_until_step_{step}.yaml").exists():
+        (folder / "config.yaml").rename(kept)
+
+
+def refuse_to_replace(settings: Settings, folder: Path) -> None:
+    """A run that never reached a checkpoint starts again. Only the same experiment may do that to its logs.
+
+    More may change than on resuming: a run that ran out of memory may try again with LoRA, for one.
+    """
+    logs = folder / "metrics.jsonl"
+    if not (logs.exists() and logs.stat().st_size):
+        return
+    for key, (old, _) in _changes(settings, folder).items():
+        if key in ("model.path", "env._target_", "algorithm.name", "data.train", "seed"):
+            raise UserError(f"{folder} holds the logs of a run with {key}={old}: name another output_dir")
+    if settings.resume == "auto":
+        log.warning(f"{folder} has no checkpoint, so it starts again. trainer.checkpoint_interval saves along the way.")
+
+
+def _changes(settings: Settings, folder: Path) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each key that differs from the folder's config."""
+    if not (path := folder / "config.yaml").exists():
+        return {}
+    defaults, stored, now = (
+        {key: value for key, value in dotted_items(values, "") if not isinstance(value, Mapping)}
+        for values in (asdict(Settings()), yaml.safe_load(path.read_bytes()), asdict(settings))
+    )
+    then = defaults | stored  # an earlier release did not have every key
+    keys = [key for key in then | now if key not in ("resume", "output_dir")]
+    return {key: (then.get(key), now.get(key)) for key in keys if then.get(key) != now.get(key)}
+
+
+def dotted_items(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield f"{prefix}{key}", value
+        if isinstance(value, Mapping):
+            yield from dotted_items(value, f"{prefix}{key}.")

@@ -1,0 +1,90 @@
+"""Checks of the settings' values and combinations, each with its fix."""
+
+import logging
+import math
+
+from vlm_rl.errors import refuse_any
+from vlm_rl.settings import LoraSettings, OptimSettings, Settings
+from vlm_rl.settings.limits import check_limits
+
+log = logging.getLogger(__name__)
+
+
+def validate(settings: Settings) -> None:
+    check_limits(settings)
+    for section in ("algorithm", "curriculum", "backend", "rollout", "eval", "sample", "tracking"):
+        getattr(settings, section).validate()
+    model, optim = settings.model, settings.optim
+    trains_vision = not model.freeze_vision or model.train_projector
+    refuse_any(
+        (
+            model.train_projector and not model.freeze_vision,
+            "model.train_projector trains the projector under a frozen tower: set model.freeze_vision=true, "
+            "or leave it out to train both",
+        ),
+        (
+            not model.lora.rank and model.lora != LoraSettings(),
+            "model.lora has options set, but model.lora.rank=0 switches it off: set a rank, such as 16",
+        ),
+        (
+            model.lora.vision and model.freeze_vision,
+            "model.lora.vision trains the tower: set model.freeze_vision=false",
+        ),
+        (
+            bool(model.vision_cache_dir) and trains_vision,
+            "model.vision_cache_dir keeps features of a frozen tower and projector: freeze both, or set it to null",
+        ),
+        (
+            (model.min_pixels or 0) > (model.max_pixels or math.inf),
+            "model.min_pixels is above model.max_pixels: lower it",
+        ),
+        (
+            len(optim.betas) != 2 or not all(0 <= beta < 1 for beta in optim.betas),
+            "optim.betas takes two numbers from 0 to below 1, as in optim.betas=[0.9,0.999]",
+        ),
+        (
+            optim.min_lr_ratio > 0 and optim.schedule == "constant",
+            "optim.min_lr_ratio is where a schedule ends: set optim.schedule=cosine or linear",
+        ),
+        (
+            optim.critic_lr != OptimSettings().critic_lr and not settings.algorithm.has_critic,
+            f"optim.critic_lr would be ignored, because {settings.algorithm.name} has no critic: remove it",
+        ),
+        (
+            settings.trainer.keep_checkpoints < 1 and settings.trainer.keep_checkpoints != -1,
+            "trainer.keep_checkpoints takes a number from 1 up, or -1 to keep them all",
+        ),
+        (
+            settings.algorithm.mini_batches > settings.trainer.groups_per_batch,
+            "a mini-batch is whole groups: lower algorithm.mini_batches, or raise trainer.groups_per_batch",
+        ),
+    )
+
+
+def validate_training(settings: Settings) -> None:
+    refuse_any(
+        (
+            settings.rollout.max_staleness > 0 and settings.algorithm.name == "sft",
+            "algorithm=sft samples nothing, so there is nothing to overlap: set rollout.max_staleness=0",
+        ),
+        (settings.sampling.temperature == 0, "sampling.temperature=0 explores nothing: train with a value above 0"),
+        (
+            bool(settings.eval.baseline or settings.eval.replies),
+            "eval.baseline and eval.replies are for `python -m vlm_rl.eval`; "
+            "in training, the baseline is the model before the first step",
+        ),
+        (
+            settings.trainer.eval_interval > 0 and settings.eval.num_episodes == 0,
+            "eval.num_episodes=0 switches evaluation off: set trainer.eval_interval=0 too",
+        ),
+    )
+    gamma, tokens = settings.algorithm.gamma, settings.sampling.max_new_tokens
+    if gamma is not None and gamma**tokens < 0.01:
+        log.warning(f"algorithm.gamma={gamma} makes the reward vanish over {tokens} tokens: use algorithm=ppo_long")
+    if settings.trainer.sft_steps >= settings.trainer.total_steps:
+        log.warning(f"trainer.sft_steps={settings.trainer.sft_steps}, so every step is supervised and has no reward")
+
+
+def warn_of_one_process(settings: Settings) -> None:
+    if settings.nproc > 1:
+        log.warning(f"nproc={settings.nproc} is for training: this command runs in one process")

@@ -1,0 +1,45 @@
+"""Two evaluations compared row by row, from their logged episodes, which outlive a resume."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+
+from vlm_rl.evaluation.uncertainty import paired
+from vlm_rl.tracking.files import Record
+from vlm_rl.tracking.metrics import PART_PREFIX
+
+COLUMNS = ["index", "ground_truth", "reward", "info"]
+
+# Each figure's mean on each row. The label is part of a row's name, because a resumed run may have other data.
+RowScores = dict[str, dict[tuple[int, str], float]]
+
+
+def row_scores(episodes: Iterable[Record]) -> RowScores:
+    values: dict[str, dict[tuple[int, str], list[float]]] = defaultdict(lambda: defaultdict(list))
+    for episode in episodes:
+        if episode["reward"] is not None:
+            info = json.loads(episode["info"])
+            rates = {key: info[key] for key in info if "accuracy" in key and not key.startswith((PART_PREFIX, "_"))}
+            for figure, value in ({"reward": episode["reward"]} | rates).items():
+                if isinstance(value, int | float):
+                    values[figure][episode["index"], episode["ground_truth"]].append(value)
+    return {figure: {row: fmean(own) for row, own in rows.items()} for figure, rows in values.items()}
+
+
+def minus(first: RowScores, second: RowScores) -> RowScores:
+    """On the rows that both have scored."""
+    return {
+        figure: {row: score - second[figure][row] for row, score in first[figure].items() if row in second[figure]}
+        for figure in first
+        if figure in second
+    }
+
+
+def differences(**compared: RowScores) -> Record:
+    """`differences` of eval.json. A comparison with no rows is left out."""
+    tested = {
+        name: {figure: paired(list(rows.values())) for figure, rows in gaps.items() if rows}
+        for name, gaps in compared.items()
+    }
+    return {name: figures for name, figures in tested.items() if figures}

@@ -1,0 +1,98 @@
+"""What an evaluation shows, in plain words."""
+
+from collections.abc import Iterator
+
+from vlm_rl.tracking.console import quoted
+from vlm_rl.tracking.files import Record
+from vlm_rl.tracking.symptoms import COLLAPSE_SHARE
+
+SIGNIFICANCE = 0.05
+
+_Finding = tuple[str, str, str]  # check, level, text
+
+
+def verdict(results: Record, baseline: Record | None = None) -> list[Record]:
+    findings = [*_gain(results, baseline), *_images(results), *_constant_answer(results), *_faults(results)]
+    return [{"check": check, "level": level, "text": text} for check, level, text in findings]
+
+
+def _gain(results: Record, baseline: Record | None) -> Iterator[_Finding]:
+    if baseline is None:
+        return
+    gaps = results.get("differences", {}).get("baseline")
+    if not gaps:
+        yield "gain", "info", "The model and the baseline have no scored row in common, so they are not compared."
+        return
+    # Reward can rise on format or partial credit while accuracy stands still.
+    for figure in ["reward"] + ["accuracy"] * (gaps.get("accuracy", gaps["reward"]) != gaps["reward"]):
+        gap, change = gaps[figure], f"from {baseline[figure]:.3f} to {results[figure]:.3f}"
+        if _is_above(gap):
+            yield "gain", "good", f"{figure.title()} rose {change}, which is more than noise {_evidence(gap)}."
+        elif gap["p_value"] < SIGNIFICANCE:
+            yield "gain", "bad", f"{figure.title()} fell {change}, which is more than noise {_evidence(gap)}."
+        else:
+            yield "gain", "warning", f"{figure.title()} went {change}, which is within noise {_evidence(gap)}."
+
+
+def _images(results: Record) -> Iterator[_Finding]:
+    gaps = {name: figures["reward"] for name, figures in results.get("differences", {}).items()}
+    if not (gap := gaps.get("shuffled_images")):
+        return
+    gained = "baseline" in gaps and _is_above(gaps["baseline"])
+    subject = "gain" if gained else "score"
+    score = f"with other rows' images the reward is {results['shuffled_images']['reward']:.3f}"
+    facts = f"{score}, against {results['reward']:.3f} with its own"
+    if _is_above(gap):
+        yield "images", "good", f"The model reads the image: {facts} {_evidence(gap)}."
+    elif gap["mean"] > 0:
+        doubt = f"The {subject} may not depend on the image: {facts}, which is within noise {_evidence(gap)}."
+        yield "images", "warning", doubt
+    else:
+        yield "images", "bad", f"The {subject} does not depend on the image: {facts}."
+    if gained and _is_above(gap) and (own := gaps.get("gain_from_images")):
+        parts = f"{own['mean']:+.3f} of the gain of {gaps['baseline']['mean']:+.3f} goes when the images are shuffled"
+        if _is_above(own):
+            yield "gain_from_images", "good", f"Training made more use of the image: {parts} {_evidence(own)}."
+        else:
+            doubt = f"The gain may not depend on the image, which the baseline read too: {parts} {_evidence(own)}."
+            yield "gain_from_images", "warning", doubt
+
+
+def _constant_answer(results: Record) -> Iterator[_Finding]:
+    if not (gap := results.get("differences", {}).get("constant_answer", {}).get("reward")):
+        return
+    control = results["constant_answer"]
+    rival = f"always answering {quoted(control['reply'])}, which scores {control['reward']:.3f}"
+    if _is_above(gap):
+        yield "constant_answer", "good", f"It beats {rival} {_evidence(gap)}."
+    elif gap["mean"] > 0:
+        yield "constant_answer", "warning", f"It is within noise of {rival} {_evidence(gap)}."
+    else:
+        yield "constant_answer", "bad", f"It does no better than {rival}."
+
+
+def _faults(results: Record) -> Iterator[_Finding]:
+    episodes, commonest = results.get("episodes", 0), results.get("commonest_reply")
+    beats_it = results.get("differences", {}).get("constant_answer", {}).get("reward")
+    if commonest and commonest["share"] >= COLLAPSE_SHARE and episodes > 4 and not (beats_it and _is_above(beats_it)):
+        yield "collapse", "warning", f"{commonest['share']:.0%} of the replies are {quoted(commonest['reply'])}."
+    if results.get("truncated", 0) > episodes / 2:
+        cut = f"{results['truncated']} of {episodes} episodes were cut off by a limit, such as sampling.max_new_tokens."
+        yield "truncated", "warning", cut
+    if results.get("failed"):
+        yield "failed", "warning", f"{results['failed']} of {episodes} episodes failed, and are in none of the figures."
+
+
+def _is_above(gap: Record) -> bool:
+    return gap["mean"] > 0 and gap["p_value"] < SIGNIFICANCE
+
+
+def _evidence(gap: Record) -> str:
+    if not gap["interval"]:
+        return "(on one row)"
+    chance = "p < 0.001" if gap["p_value"] < 0.001 else f"p = {gap['p_value']:.3f}"
+    interval = "95% interval {:+.3f} to {:+.3f}".format(*gap["interval"])
+    low, high = gap["interval"]
+    if (low > 0 or high < 0) and gap["p_value"] >= SIGNIFICANCE:
+        chance = f"but too few rows differ to trust it: {chance}"
+    return f"(a difference of {gap['mean']:+.3f} on {gap['rows']} rows, {interval}, {chance})"

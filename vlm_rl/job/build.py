@@ -1,0 +1,213 @@
+"""Config to objects: the only module that names the concrete engines and backends."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from vlm_rl.algorithms.algorithm import Algorithm, Needs
+from vlm_rl.backends.backend import Backend
+from vlm_rl.backends.fsdp import FsdpBackend
+from vlm_rl.checkpoint.pruning import origin_of
+from vlm_rl.checkpoint.saving import Checkpoints, check_shared, checkpoint_to_resume
+from vlm_rl.data.curriculum import Curriculum
+from vlm_rl.data.dataset import Dataset
+from vlm_rl.data.router import Router
+from vlm_rl.data.sampler import TaskSampler
+from vlm_rl.errors import UserError
+from vlm_rl.evaluation import Evaluation, Evaluator
+from vlm_rl.job.tasks import TaskCheck, Tasks
+from vlm_rl.loop.collector import Collector
+from vlm_rl.loop.guards import Guards
+from vlm_rl.models.families.plain import PlainPolicy
+from vlm_rl.models.loading import ModelLoader
+from vlm_rl.models.policy import FastPolicy, Policy
+from vlm_rl.models.weights import OwnWeights, WeightSource
+from vlm_rl.rollout.embedded.engine import EmbeddedEngine
+from vlm_rl.rollout.embedded.plain import PlainEngine
+from vlm_rl.rollout.engine import Engine
+from vlm_rl.rollout.episodes import Rollout
+from vlm_rl.settings import LoraSettings, ModelSettings, Settings
+from vlm_rl.settings.algorithm import AlgorithmSettings
+from vlm_rl.trainer import Evaluate, Trainer
+from vlm_rl.types import Group, Stage, Task
+from vlm_rl.utils.collectives import all_gather, world_size
+from vlm_rl.utils.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+_STALE_IMPORTANCE_CAP = 2.0
+
+
+def open_model(settings: ModelSettings, key: str = "model.path") -> ModelLoader:
+    transformers.logging.disable_progress_bar()
+    loader = ModelLoader(settings, key)
+    on_gpu = loader.device.type == "cuda"
+    hardware = torch.cuda.get_device_name() if on_gpu else f"the CPU with {torch.get_num_threads()} threads"
+    ranks = f", in each of {world_size()} ranks" if world_size() > 1 else ""
+    log.info(f"model: {settings.path}, in {loader.dtype} on {hardware}{ranks}")
+    return loader
+
+
+def open_for_sampling(settings: ModelSettings, key: str = "model.path") -> ModelLoader:
+    """Without what only training needs. A checkpoint brings its own adapters."""
+    return open_model(replace(settings, lora=LoraSettings(), freeze_vision=True, train_projector=False), key)
+
+
+def build_engine(policy: Policy, settings: Settings) -> Engine:
+    """An embedded engine that samples from `policy` itself."""
+    if isinstance(policy, PlainPolicy):
+        return PlainEngine(policy)
+    assert isinstance(policy, FastPolicy)
+    return EmbeddedEngine(policy, settings.rollout)
+
+
+def open_engine(policy: Policy, loader: ModelLoader, settings: Settings) -> Engine:
+    """The engine that the settings choose. Sync its weights before sampling, and close it after."""
+    if settings.rollout.name == "embedded":
+        return build_engine(policy, settings)
+    from vlm_rl.rollout.sglang import SglangEngine
+
+    return SglangEngine(policy, loader.source, settings)
+
+
+@contextmanager
+def sampling_engine(loader: ModelLoader, settings: Settings) -> Iterator[tuple[Policy, Engine]]:
+    """A model ready to sample with any engine, for the commands that do not train."""
+    if settings.rollout.name == "embedded":
+        policy = loader.load_policy(merge_lora=False)
+        yield policy, build_engine(policy, settings)
+        return
+    settings.rollout.check_installed()
+    policy, weights = loader.load_on_meta()
+    policy.requires_grad_(False)
+    with closing(open_engine(policy, loader, settings)) as engine:
+        engine.sync_weights(weights)
+        yield policy, engine
+
+
+def build_backend(loader: ModelLoader, settings: Settings, needs: Needs) -> Backend:
+    backend: Callable[[Policy, Settings, bool, WeightSource], Backend] = FsdpBackend
+    if settings.backend.name == "megatron":
+        from vlm_rl.backends.megatron import MegatronBackend, check_model
+
+        check_model(loader.family, settings)
+        backend = MegatronBackend
+    torch.manual_seed(derive_seed(settings.seed, "adapters"))
+    trains_a_copy = world_size() > 1 or settings.backend.cpu_offload or backend is not FsdpBackend
+    if trains_a_copy and settings.rollout.name != "embedded":
+        policy, start = loader.load_on_meta(needs.values)
+    else:
+        policy = loader.load_policy(needs.values)
+        start = OwnWeights(policy)
+    return backend(policy, settings, needs.reference, start)
+
+
+def task_check(tasks: Tasks, loader: ModelLoader, training: bool = False) -> TaskCheck:
+    return tasks.check(loader.family.count_tokens, loader.family.context_length, training)
+
+
+def checked_sampler(settings: Settings, tasks: Tasks, dataset: Dataset, loader: ModelLoader) -> TaskSampler:
+    """A sampler whose data set has passed the check of a sample of its rows."""
+    training = dataset.key == "data.train"
+    data = settings.data if training else replace(settings.data, balance_by=None)
+    router = Router(dataset, tasks.routes, allow_empty=not training)
+    routes = [route for route in tasks.routes if len(router.route_rows(route.env))]
+    sampler = TaskSampler(dataset, routes, data, settings.seed, task_check(tasks, loader, training))
+    sampler.check_sample()
+    if training:
+        check_stages(settings, sampler)
+    return sampler
+
+
+def check_stages(settings: Settings, sampler: TaskSampler) -> None:
+    """A mistake in a late stage's parameters must not wait for that stage."""
+    for index, stage in enumerate(settings.curriculum.stages):
+        sampler.check_stage(Stage(index, stage.name, stage.params))
+
+
+def build_evaluate(settings: Settings, tasks: Tasks, evaluator: Evaluator, policy: Policy, engine: Engine) -> Evaluate:
+    sampling = replace(settings.sampling, temperature=settings.eval.temperature, top_k=0, top_p=1.0)
+    rollout = Rollout(tasks.envs, policy.family, engine, sampling)
+
+    def evaluate(with_control: bool, before_batch: Callable[[], None] = lambda: None) -> Evaluation:
+        def play(batch: list[Task], group_size: int = 1) -> list[Group]:
+            before_batch()
+            return rollout.play(batch, group_size)
+
+        return evaluator.run(play, with_control and settings.eval.shuffled_images)
+
+    return evaluate
+
+
+def build_trainer(
+    settings: Settings, tasks: Tasks, train: Dataset, val: Dataset | None, loader: ModelLoader
+) -> Trainer:
+    """Everything that can be refused is checked before the weights load."""
+    assert settings.output_dir
+    run = Path(settings.output_dir)
+    settings.rollout.check_installed()
+    sampler = checked_sampler(settings, tasks, train, loader)
+    if val is not None:
+        checked_sampler(settings, tasks, val, loader)
+    identity = _identity(settings, tasks.provenance_of(train), loader)
+    checkpoints = Checkpoints(run, loader.source, identity, settings.trainer.keep_checkpoints)
+    check_shared(run)
+    resumed = checkpoint_to_resume(run, settings.resume)
+    state = checkpoints.resume_from(resumed) if resumed else {"step": 0}
+    if state["step"] > settings.trainer.total_steps:
+        raise UserError(
+            f"{resumed} is past trainer.total_steps={settings.trainer.total_steps}: raise it, or change output_dir"
+        )
+
+    algorithm = Algorithm(_with_correction(settings), settings.sampling.max_new_tokens)
+    evaluator = None if val is None else tasks.evaluator(val, task_check(tasks, loader), all_gather)
+    backend = build_backend(loader, settings, algorithm.needs)
+    engine = open_engine(backend.policy, loader, settings)
+    rollout = Rollout(tasks.envs, loader.family, engine, settings.sampling)
+    size, overlap = settings.trainer.groups_per_batch, settings.rollout.max_staleness > 0
+    trainer = Trainer(
+        settings=settings.trainer,
+        seed=settings.seed,
+        collector=Collector(sampler, Curriculum(settings.curriculum), rollout, size, overlap),
+        algorithm=algorithm,
+        warm_start=Algorithm(AlgorithmSettings(name="sft"), settings.sampling.max_new_tokens),
+        backend=backend,
+        guards=Guards(settings.trainer, loader.dtype),
+        checkpoints=checkpoints,
+        evaluate=build_evaluate(settings, tasks, evaluator, backend.policy, engine) if evaluator else None,
+    )
+    if resumed:
+        log.info(f"Resuming from {resumed}")
+        trainer.restore(resumed, state)
+    return trainer
+
+
+def _with_correction(settings: Settings) -> AlgorithmSettings:
+    """Stale samples always get the importance correction."""
+    if settings.rollout.max_staleness and settings.algorithm.importance_cap is None:
+        return replace(settings.algorithm, importance_cap=_STALE_IMPORTANCE_CAP)
+    return settings.algorithm
+
+
+def _identity(settings: Settings, train: dict[str, Any], loader: ModelLoader) -> dict[str, Any]:
+    """What may not change on resuming. `train` is the training data's provenance."""
+    return {
+        "model.path": origin_of(loader.checkpoint) if loader.checkpoint else loader.source.base,
+        "model.revision": loader.source.revision,
+        "model.lora": asdict(settings.model.lora),
+        "model.freeze_vision": settings.model.freeze_vision,
+        "model.train_projector": settings.model.train_projector,
+        "algorithm.name": settings.algorithm.name,
+        "seed": settings.seed,
+        "the number of rows in data.train": train["rows"],
+        "the fingerprint of data.train's content": train["fingerprint"],
+        "data.shuffle": settings.data.shuffle,
+        "data.balance_by": settings.data.balance_by,
+        "curriculum.name": settings.curriculum.name,
+    }

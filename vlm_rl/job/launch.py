@@ -1,0 +1,186 @@
+"""Runs a job in place, in `nproc` ranks that it starts, or as one rank of torchrun's."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, redirect_stderr
+from datetime import timedelta
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from vlm_rl.errors import Interrupted, UserError, explained_shortages
+from vlm_rl.job.allocator import tune_allocator
+from vlm_rl.settings import Settings
+from vlm_rl.utils.background import in_background
+from vlm_rl.utils.signals import StopRequest
+
+Job = Callable[[Settings], Any]
+
+# Ranks wait for each other's rollouts and rewards, which can take long.
+_TIMEOUT = timedelta(hours=2)
+
+
+class RankFailed(Exception):
+    """Its message is the rank's traceback."""
+
+
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def count_ranks(settings: Settings) -> int:
+    if not under_torchrun():
+        return settings.nproc
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if settings.nproc not in (1, local_size):
+        raise UserError(f"nproc={settings.nproc}, but torchrun started {local_size} on this machine: set nproc=1")
+    return int(os.environ["WORLD_SIZE"])
+
+
+def launch(job: Job, settings: Settings) -> Any:
+    """The job's result on rank 0."""
+    tune_allocator()
+    if settings.rollout.name == "sglang":
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # as SGLang does; both ends of a broadcast must agree
+    if under_torchrun():
+        return _as_rank(job, settings, int(os.environ.get("LOCAL_RANK", 0)))
+    if settings.nproc == 1 and settings.backend.name == "fsdp" and not settings.backend.cpu_offload:
+        return job(settings)
+    with tempfile.TemporaryDirectory() as scratch:
+        rendezvous = Path(scratch, "rendezvous").as_uri()
+        if settings.nproc == 1:
+            return _as_rank(job, settings, 0, rendezvous)
+        return _run_ranks(job, settings, rendezvous)
+
+
+def _run_ranks(job: Job, settings: Settings, rendezvous: str) -> Any:
+    import torch
+
+    if _uses_gpus(settings) and settings.nproc > (gpus := torch.cuda.device_count()):
+        raise UserError(f"nproc={settings.nproc} needs as many GPUs, and this machine has {gpus}: lower it")
+    # A fork server imports the libraries once for all ranks and all jobs of a sweep, but CUDA does not survive a fork.
+    forks = sys.platform == "linux" and not torch.cuda.is_available()
+    context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
+    context.set_forkserver_preload(["vlm_rl.job.build"])
+    threads = max(1, torch.get_num_threads() // settings.nproc)
+    ranks: dict[Connection, Any] = {}
+    try:
+        for rank in range(settings.nproc):
+            receiver, sender = context.Pipe(duplex=False)
+            arguments = (job, settings, rank, rendezvous, threads, dict(os.environ), sender)
+            process = context.Process(target=_started_rank, args=arguments)
+            process.start()
+            sender.close()
+            ranks[receiver] = process
+        with StopRequest(lambda: _pass_on(ranks.values())) as stop:
+            return _first_result(ranks, stop)
+    finally:
+        for process in ranks.values():
+            process.kill()
+            process.join()
+
+
+def _pass_on(processes: Iterable[Any]) -> None:
+    for process in processes:
+        process.terminate()
+
+
+def _first_result(ranks: dict[Connection, Any], stop: StopRequest) -> Any:
+    """Rank 0's result once all have ended, or the first failure. A rank that fails waits, so no peer fails after it."""
+    results: dict[Connection, Any] = {}
+    order = list(ranks)
+    while len(results) < len(ranks):
+        ready: list[Any] = wait([receiver for receiver in order if receiver not in results])
+        for receiver in ready:
+            results[receiver] = _receive(receiver)
+        for receiver in ready:
+            if isinstance(results[receiver], EOFError) and stop.number:
+                raise Interrupted(stop.number, "interrupted")
+            if isinstance(results[receiver], EOFError):
+                ranks[receiver].join()
+                raise UserError(
+                    f"rank {order.index(receiver)} died with exit code {ranks[receiver].exitcode}. "
+                    "If that is -9, memory probably ran out: lower nproc or backend.max_tokens_per_pack"
+                )
+        for receiver in ready:
+            if isinstance(results[receiver], Exception):
+                raise results[receiver]
+    if isinstance(first := results[order[0]], Interrupted):
+        raise Interrupted(stop.number or first.args[0], first.args[1])
+    return first
+
+
+def _receive(receiver: Connection) -> Any:
+    try:
+        return receiver.recv()
+    except EOFError as ended:
+        return ended
+
+
+def _started_rank(
+    job: Job, settings: Settings, rank: int, rendezvous: str, threads: int, environment: dict[str, str], out: Connection
+) -> None:
+    import torch
+
+    orphaned = in_background(partial(_end_with, multiprocessing.parent_process()))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on as SIGTERM
+    os.environ.clear()  # a fork server's is that of the first job
+    os.environ.update(environment)
+    torch.set_num_threads(threads)
+    logger = logging.getLogger("vlm_rl")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+    try:
+        with explained_shortages():
+            out.send(_as_rank(job, settings, rank, rendezvous))
+    except (UserError, Interrupted) as error:
+        out.send(error)
+        orphaned.result()
+    except Exception:
+        out.send(RankFailed(f"in rank {rank}:\n{traceback.format_exc()}"))
+        orphaned.result()
+
+
+def _end_with(parent: Any) -> None:
+    parent.join()
+    os._exit(1)
+
+
+def _as_rank(job: Job, settings: Settings, local_rank: int, rendezvous: str | None = None) -> Any:
+    import torch
+    import torch.distributed as dist
+
+    if on_gpu := _uses_gpus(settings):
+        torch.cuda.set_device(local_rank)
+    place: dict[str, Any] = {}
+    if rendezvous:
+        place = {"init_method": rendezvous, "rank": local_rank, "world_size": settings.nproc}
+    if rendezvous and all(urlsplit(url).hostname in ("127.0.0.1", "localhost") for url in settings.rollout.urls):
+        for backend in ("GLOO", "NCCL"):  # all on one machine, so nothing listens beyond it
+            os.environ.setdefault(f"{backend}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    # Objects and offloaded tensors go by gloo, so that a rank that waits does not keep its GPU busy.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=_TIMEOUT, **place)
+    with ExitStack() as stack:
+        if dist.get_world_size() == 1:  # the process goes on to other jobs, even after a failure
+            stack.callback(dist.destroy_process_group)
+        if dist.get_rank():  # it would only repeat rank 0
+            logging.getLogger("vlm_rl").setLevel(logging.ERROR)
+            stack.enter_context(redirect_stderr(stack.enter_context(open(os.devnull, "w"))))
+        result = job(settings)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return result
+
+
+def _uses_gpus(settings: Settings) -> bool:
+    import torch
+
+    return settings.model.device != "cpu" and torch.cuda.is_available()

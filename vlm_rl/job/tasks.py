@@ -1,0 +1,171 @@
+"""Config to envs and data sets, checked. No torch here, so that a mistake in either is reported at once."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from vlm_rl.data.dataset import Dataset
+from vlm_rl.data.router import Route, Router
+from vlm_rl.data.sampler import EnvFault
+from vlm_rl.data.sources import DRAWN
+from vlm_rl.envs.base import BaseEnv
+from vlm_rl.envs.options import require_number
+from vlm_rl.envs.stepping import FailedReset, reset_env, within_limit
+from vlm_rl.errors import BadRow, UserError
+from vlm_rl.evaluation.evaluator import Evaluator, Gather
+from vlm_rl.settings import Settings
+from vlm_rl.types import Observation, Task, text_of
+from vlm_rl.utils.targets import describe_error, instantiate
+
+log = logging.getLogger(__name__)
+
+CountTokens = Callable[[Observation], int]
+
+_LONGEST_TOKEN = 256  # characters
+
+
+def build_envs(config: Mapping[str, Any]) -> tuple[dict[str, BaseEnv], list[Route]]:
+    if "mix" not in config:
+        env = _build_env(config, "env")
+        name = type(env).__name__.lower().removesuffix("env") or "env"
+        return {name: env}, [Route(name, 1.0, ())]
+    if others := set(config) - {"mix"}:
+        raise UserError(
+            f"env.{min(others)} does nothing beside env.mix: set it on one env, as env.mix.NAME.{min(others)}"
+        )
+    if not config["mix"]:
+        raise UserError("env.mix is empty: add envs, as in +env@env.mix.vqa=vqa +env@env.mix.nlvr2=nlvr2")
+    envs, routes = {}, []
+    for name, member in config["mix"].items():
+        if not isinstance(member, Mapping):
+            raise UserError(f"env.mix.{name}={member} is not an env's config: write +env@env.mix.{name}={member}")
+        options = dict(member)
+        weight, sources = options.pop("weight", 1.0), options.pop("sources", [name])
+        envs[name] = _build_env(options, f"env.mix.{name}")
+        routes.append(Route(name, weight, (sources,) if isinstance(sources, str) else tuple(sources)))
+    return envs, routes
+
+
+def _build_env(config: Mapping[str, Any], key: str) -> BaseEnv:
+    with _explained(key):
+        env = instantiate({name: value for name, value in config.items() if name != "call_timeout"}, key)
+    if not isinstance(env, BaseEnv):
+        raise UserError(f"{key}._target_={config['_target_']} is not an env: subclass vlm_rl.envs.BaseEnv")
+    if "call_timeout" in config:
+        env.call_timeout = config["call_timeout"]
+    if env.call_timeout is not None:
+        require_number(f"{key}.call_timeout", env.call_timeout, at_least=0.001)
+    return env
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{what} failed: {describe_error(error)}") from error
+
+
+@dataclass(frozen=True)
+class TaskCheck:
+    """Raises `BadRow` for a task that cannot be played. A prompt is never cut, so no image is cut either."""
+
+    envs: Mapping[str, BaseEnv]
+    count_tokens: CountTokens | None = None
+    max_prompt_tokens: int = 0
+    demonstrations: bool = False
+
+    def __call__(self, task: Task) -> None:
+        self.prompt_length(task)
+
+    def unless_env_fails(self, task: Task) -> None:
+        with suppress(EnvFault):
+            self(task)
+
+    def prompt_length(self, task: Task) -> int:
+        """In tokens; 0 without a model to count them."""
+        env = self.envs[task.env]
+        _call(env, "check", task.row)
+        state, messages = reset_env(env, task)
+        if isinstance(state, FailedReset):
+            raise EnvFault(state.reason)
+        if self.demonstrations:
+            _call(env, "demonstrate", task)
+        if not self.count_tokens:
+            return 0
+        limit = self.max_prompt_tokens
+        if (characters := len(text_of(messages))) > _LONGEST_TOKEN * limit:  # counting would take long
+            raise BadRow(f"its prompt has {characters:,} characters, and the limit is {limit} tokens: shorten it")
+        if (length := self.count_tokens(messages)) > limit:
+            raise BadRow(
+                f"its prompt has {length} tokens, images included, and the limit is {limit}: "
+                "lower model.max_pixels, or raise data.max_prompt_tokens (and sampling.max_episode_tokens, if set)"
+            )
+        return length
+
+
+def _call(env: BaseEnv, method: str, argument: Any) -> None:
+    try:
+        within_limit(env, partial(getattr(env, method), argument))
+    except UserError:
+        raise
+    except Exception as error:
+        kind = EnvFault if isinstance(error, OSError) else BadRow  # a time-out or a lost connection may pass
+        raise kind(f"{type(env).__name__}.{method}: {describe_error(error)}") from error
+
+
+class Tasks:
+    """A run's envs, and the data sets that feed them."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._fingerprints: dict[Dataset, str] = {}  # taking one reads from every file
+        self.envs, self.routes = build_envs(settings.env)
+        if settings.curriculum.name == "geospot" and not any("geospot" in name for name in self.envs):
+            log.warning(
+                "The stages of curriculum=geospot set GeoSpot's reward, and other built-in envs do not read them"
+            )
+
+    def open(self, split: str) -> Dataset:
+        key = f"data.{split}"
+        if not (source := getattr(self._settings.data, split)):
+            fix = ", or eval.num_episodes=0 to train without evaluation" if split == "val" else ""
+            raise UserError(f"{key} is not set: give {key}=FILE.parquet{fix}, or choose a +recipe (--help lists them)")
+        dataset = Dataset(source, self._settings.data, key)
+        train = self._settings.data.train
+        if dataset.synthetic and train and DRAWN not in str(train):
+            log.warning("data.train is your own, but data.val is still the built-in synthetic set: set data.val too")
+        router = Router(dataset, self.routes, allow_empty=split == "val")
+        for name, env in self.envs.items():
+            with _explained(f"{type(env).__name__}.prepare, on {key},"):
+                env.prepare(partial(_ground_truths, dataset, router, name), split == "val")
+        origin = f"the built-in synthetic set, {', '.join(dataset.files)}" if dataset.synthetic else dataset.name
+        log.info(f"{key}: {len(dataset):,} rows of {origin}")
+        return dataset
+
+    def provenance_of(self, dataset: Dataset) -> dict[str, Any]:
+        if dataset not in self._fingerprints:
+            self._fingerprints[dataset] = dataset.fingerprint()
+        return {"source": dataset.name, "rows": len(dataset), "fingerprint": self._fingerprints[dataset]}
+
+    def check(self, count_tokens: CountTokens, context_length: int, training: bool) -> TaskCheck:
+        settings = self._settings
+        room = (settings.sampling.max_episode_tokens or context_length) - 1
+        supervised = training and (settings.algorithm.name == "sft" or settings.trainer.sft_steps > 0)
+        return TaskCheck(self.envs, count_tokens, min(settings.data.max_prompt_tokens, room), supervised)
+
+    def evaluator(self, dataset: Dataset, check: TaskCheck, gather: Gather | None = None) -> Evaluator:
+        settings, router = self._settings, Router(dataset, self.routes, allow_empty=True)
+        in_use = check if settings.eval.replies else check.unless_env_fails
+        on_bad_row = settings.data.on_bad_row
+        return Evaluator(dataset, router, self.envs, settings.eval, on_bad_row, settings.seed, in_use, gather)
+
+
+def _ground_truths(dataset: Dataset, router: Router, env: str) -> Iterator[Any]:
+    labels = dataset.column("reward_model.ground_truth")
+    return (labels[index] for index in router.route_rows(env))

@@ -1,0 +1,1 @@
+"""What the trainer's verbs are made of."""

@@ -1,0 +1,84 @@
+"""Any other image-text-to-text model: its own processor and forward, one episode at a time."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from vlm_rl.errors import UserError
+from vlm_rl.models.families.base import ModelFamily, ModelFiles
+from vlm_rl.models.policy import Bundle, Policy, sampled_offsets
+from vlm_rl.types import Prompt, PromptImage, Scores
+
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+
+
+class PlainFamily(ModelFamily):
+    def __init__(self, files: ModelFiles, processor: Any) -> None:
+        if files.config.is_encoder_decoder or getattr(files.config, "image_token_id", None) is None:
+            raise UserError(
+                f"model.path: {files.name} is not a decoder that reads images as placeholder tokens, "
+                "which is the only kind that vlm_rl trains"
+            )
+        super().__init__(files)
+        self.processor = copy.copy(processor)
+        self.processor.tokenizer = self.chat.tokenizer
+        self._marker = getattr(processor, "image_token", None) or self.chat.tokenizer.decode([self.image_token_id])
+
+    def limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
+        if min_pixels is not None:
+            raise UserError(f"model.min_pixels does nothing for {self.files.name}: set it to null")
+        self._max_pixels = max_pixels
+
+    def lay_out(self, image: Image) -> PromptImage:
+        if self._max_pixels and (scale := (self._max_pixels / (image.width * image.height)) ** 0.5) < 1:
+            image = image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
+        token_ids = self._process(self._marker, [image.convert("RGB")])["input_ids"]
+        return PromptImage(image, (0, 0), int((token_ids == self.image_token_id).sum()))
+
+    def tokenize(self, text: str, images: Sequence[PromptImage], opening: bool) -> list[int]:
+        bos = self.chat.tokenizer.bos_token
+        add_bos = opening and not (bos and text.startswith(bos))
+        return self._process(text, [image.image for image in images], add_bos)["input_ids"][0].tolist()
+
+    def inputs(self, row: Prompt, model: Any) -> dict[str, Tensor]:
+        """The keywords of the model's forward for one unpadded row."""
+        inputs = self._process(self._marker * len(row.images) or "?", [image.image for image in row.images])
+        if "cross_attention_mask" in inputs:
+            raise UserError(f"model.path: {self.files.name} reads images by cross-attention, which is not supported")
+        token_ids = torch.tensor([row.token_ids])
+        inputs.update(input_ids=token_ids, attention_mask=torch.ones_like(token_ids))
+        inputs.update({key: (token_ids == self.image_token_id).long() for key in _TOKEN_TYPES if key in inputs})
+        return dict(inputs.to(device=model.device, dtype=model.dtype))
+
+    def _process(self, text: str, images: list[Image], add_special_tokens: bool = False) -> Any:
+        return self.processor(
+            text=[text], images=[images] if images else None, add_special_tokens=add_special_tokens, return_tensors="pt"
+        )
+
+
+class PlainPolicy(Policy):
+    family: PlainFamily
+
+    def forward(self, bundles: Sequence[Bundle], temperature: float) -> Scores:
+        logprobs, entropy, hidden = [], [], []
+        for bundle in bundles:
+            for episode in bundle.episodes:
+                branch = episode.branch
+                output = self.model(
+                    **self.family.inputs(bundle.prompt + branch, self.model),
+                    use_cache=False,
+                    logits_to_keep=len(branch) + 1,
+                    output_hidden_states=self.value_head is not None,
+                )
+                from_end = [offset - len(branch) - 1 for offset in sampled_offsets(episode)]
+                log_p = (output.logits[0, from_end].float() / temperature + self.bias).log_softmax(-1)
+                logprobs.append(log_p[range(len(from_end)), episode.reply_token_ids])
+                entropy.append(-(log_p.exp() * log_p).sum(-1))
+                if self.value_head:
+                    hidden.append(output.hidden_states[-1][0, from_end])
+        values = self.value_head(torch.cat(hidden)) if self.value_head else None
+        return Scores(torch.cat(logprobs), torch.cat(entropy), values)

@@ -1,0 +1,1 @@
+"""Attention, log-probs and kernels."""

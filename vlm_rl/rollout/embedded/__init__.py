@@ -1,0 +1,1 @@
+"""Sampling inside the training process."""

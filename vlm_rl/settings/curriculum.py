@@ -1,0 +1,58 @@
+"""The `curriculum` section."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from vlm_rl.errors import UserError
+
+
+@dataclass(slots=True)
+class StageSettings:
+    """A stage begins at `start` or at `start_reward`, whichever comes first, and never before the stage above it."""
+
+    name: str = ""
+    start: int | None = None  # finished steps
+    start_reward: float | None = None  # the previous stage's mean reward over `reward_window` steps
+    params: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class CurriculumSettings:
+    name: str = "none"  # "adaptive" turns priorities on; any other name is a label
+    blend_steps: int = 0
+    stages: list[StageSettings] = field(default_factory=list)
+    reward_window: int | None = None
+    min_priority: float | None = None
+
+    def validate(self) -> None:
+        if self.blend_steps < 0:
+            raise UserError(f"curriculum.blend_steps={self.blend_steps} is negative: set it to 0 or more")
+        if self.blend_steps and len(self.stages) < 2:
+            raise UserError("curriculum.blend_steps would be ignored with fewer than two stages: set it to 0")
+        if self.reward_window is not None:
+            if all(stage.start_reward is None for stage in self.stages):
+                raise UserError("curriculum.reward_window would be ignored, as no stage has a start_reward: remove it")
+            if self.reward_window < 1:
+                raise UserError(f"curriculum.reward_window={self.reward_window} is too small: set it to 1 or more")
+        if self.min_priority is not None:
+            if self.name != "adaptive":
+                raise UserError("curriculum.min_priority would be ignored: remove it, or set curriculum.name=adaptive")
+            if not 0 < self.min_priority <= 1:
+                raise UserError(f"curriculum.min_priority={self.min_priority} is a chance: set it above 0, up to 1")
+        self._check_stages()
+
+    def _check_stages(self) -> None:
+        if self.stages and (self.stages[0].start or self.stages[0].start_reward is not None):
+            raise UserError("curriculum.stages.0 is where training begins: give it start: 0 and no start_reward")
+        last_start = 0
+        for index, stage in enumerate(self.stages[1:], 1):
+            key = f"curriculum.stages.{index}"
+            if stage.start is None and stage.start_reward is None:
+                raise UserError(f"{key} would never begin: give it a start (a step) or a start_reward")
+            if stage.start_reward is not None and not math.isfinite(stage.start_reward):
+                raise UserError(f"{key}.start_reward={stage.start_reward} is no reward: set it to a finite number")
+            if stage.start is not None:
+                if stage.start <= last_start:
+                    raise UserError(f"{key}.start={stage.start} is not after the stage above: set it over {last_start}")
+                last_start = stage.start

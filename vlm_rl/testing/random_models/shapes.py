@@ -1,0 +1,155 @@
+"""Dimensions: tiny ones that keep each family's features, and those of published models."""
+
+from collections.abc import Callable
+
+from vlm_rl.testing.random_models.plain import gemma3, llava
+from vlm_rl.testing.random_models.qwen import REAL_FIRST_SPECIAL_ID, qwen2, qwen3
+from vlm_rl.testing.random_models.repo import Json, Repo
+from vlm_rl.testing.random_models.smolvlm import REAL_FIRST_TRAILING_ID, smolvlm
+
+
+def _decoder(*, layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, **rest: object) -> Json:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        **rest,
+    }
+
+
+def _tower(*, layers: int, hidden: int, mlp: int, heads: int, image: int, patch: int) -> Json:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "image_size": image,
+        "patch_size": patch,
+    }
+
+
+# With so few rotary frequencies, the real base of a million would leave M-RoPE's width axis all but still.
+TINY_TEXT = _decoder(layers=2, hidden=64, mlp=128, heads=4, kv_heads=2, rope_theta=20.0)
+TINY_TOWER = _tower(layers=2, hidden=32, mlp=64, heads=2, image=32, patch=8)
+# As in the real ones, heads x head_dim is not the hidden size, and DeepStack reaches only the first layers.
+TINY_QWEN3_TEXT = TINY_TEXT | {"num_hidden_layers": 4, "head_dim": 32}
+TINY_QWEN3_TOWER = {
+    "depth": 3,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_heads": 2,
+    "num_position_embeddings": 36,
+    "deepstack_visual_indexes": [0, 1],
+}
+TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+TINY_GEMMA3_TEXT = TINY_TEXT | {
+    "head_dim": 16,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "query_pre_attn_scalar": 16,
+    "sliding_window": 16,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+
+# Each takes overrides of the language model's config.
+TINY: dict[str, Callable[[Json], Repo]] = {
+    "qwen2_vl": lambda overrides: qwen2(
+        "qwen2_vl",
+        TINY_TEXT | {"tie_word_embeddings": True} | overrides,
+        {"depth": 2, "embed_dim": 32, "mlp_ratio": 2, "num_heads": 2},
+        max_pixels=448 * 448,
+    ),
+    "qwen2_5_vl": lambda overrides: qwen2(
+        "qwen2_5_vl",
+        TINY_TEXT | {"tie_word_embeddings": True} | overrides,
+        {
+            "depth": 3,
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_heads": 2,
+            "window_size": 56,
+            "fullatt_block_indexes": [1],
+            "tokens_per_second": 2,
+        },
+        max_pixels=448 * 448,
+    ),
+    "qwen3_vl": lambda overrides: qwen3(
+        "qwen3_vl",
+        TINY_QWEN3_TEXT | {"tie_word_embeddings": True} | overrides,
+        TINY_QWEN3_TOWER,
+        min_pixels=64 * 64,
+        max_pixels=512 * 512,
+    ),
+    "qwen3_vl_moe": lambda overrides: qwen3(
+        "qwen3_vl_moe",
+        TINY_QWEN3_TEXT | TINY_EXPERTS | overrides,
+        TINY_QWEN3_TOWER,
+        min_pixels=64 * 64,
+        max_pixels=512 * 512,
+    ),
+    "idefics3": lambda overrides: smolvlm(
+        "idefics3", TINY_TEXT | overrides, TINY_TOWER, scale_factor=2, longest_edge=96
+    ),
+    "smolvlm": lambda overrides: smolvlm("smolvlm", TINY_TEXT | overrides, TINY_TOWER, scale_factor=2, longest_edge=96),
+    "llava": lambda overrides: llava(TINY_TEXT | overrides, TINY_TOWER),
+    "gemma3": lambda overrides: gemma3(TINY_GEMMA3_TEXT | overrides, TINY_TOWER, tokens_per_image=4),
+}
+
+QWEN2_7B_TEXT = _decoder(
+    layers=28, hidden=3584, mlp=18944, heads=28, kv_heads=4, vocab_size=152064, tie_word_embeddings=False
+)
+QWEN2_5_TOWER = {
+    "depth": 32,
+    "hidden_size": 1280,
+    "intermediate_size": 3420,
+    "num_heads": 16,
+    "window_size": 112,
+    "fullatt_block_indexes": [7, 15, 23, 31],
+    "tokens_per_second": 2,
+}
+QWEN2_MAX_PIXELS = 16384 * 28 * 28
+
+REAL: dict[str, Callable[[], Repo]] = {
+    "qwen2.5-vl-3b": lambda: qwen2(
+        "qwen2_5_vl",
+        _decoder(layers=36, hidden=2048, mlp=11008, heads=16, kv_heads=2, vocab_size=151936, tie_word_embeddings=True),
+        QWEN2_5_TOWER,
+        max_pixels=QWEN2_MAX_PIXELS,
+        first_special_id=REAL_FIRST_SPECIAL_ID,
+    ),
+    "qwen2.5-vl-7b": lambda: qwen2(
+        "qwen2_5_vl", QWEN2_7B_TEXT, QWEN2_5_TOWER, max_pixels=QWEN2_MAX_PIXELS, first_special_id=REAL_FIRST_SPECIAL_ID
+    ),
+    "qwen3-vl-4b": lambda: qwen3(
+        "qwen3_vl",
+        _decoder(layers=36, hidden=2560, mlp=9728, heads=32, kv_heads=8, vocab_size=151936, tie_word_embeddings=True)
+        | {"head_dim": 128},
+        {
+            "depth": 24,
+            "hidden_size": 1024,
+            "intermediate_size": 4096,
+            "num_heads": 16,
+            "num_position_embeddings": 2304,
+            "deepstack_visual_indexes": [5, 11, 17],
+        },
+        min_pixels=256 * 256,
+        max_pixels=4096 * 4096,
+        first_special_id=REAL_FIRST_SPECIAL_ID,
+    ),
+    "qwen2-vl-7b": lambda: qwen2(
+        "qwen2_vl",
+        QWEN2_7B_TEXT,
+        {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16},
+        max_pixels=QWEN2_MAX_PIXELS,
+        first_special_id=REAL_FIRST_SPECIAL_ID,
+    ),
+    "smolvlm-256m": lambda: smolvlm(
+        "idefics3",
+        _decoder(layers=30, hidden=576, mlp=1536, heads=9, kv_heads=3, vocab_size=49280),
+        _tower(layers=12, hidden=768, mlp=3072, heads=12, image=512, patch=16),
+        scale_factor=4,
+        longest_edge=2048,
+        first_trailing_id=REAL_FIRST_TRAILING_ID,
+    ),
+}

@@ -1,0 +1,90 @@
+"""Finding and building the code that a `_target_` names."""
+
+import difflib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from vlm_rl.errors import UserError
+from vlm_rl.utils.seeds import derive_seed
+
+_FORMS = "write package.module.name or path/to/file.py:name"
+
+
+def load_target(target: Any, key: str) -> Any:
+    """The function or class at `package.module.name` or `path/to/file.py:name`. Errors name the config's `key`."""
+    if not isinstance(target, str):
+        raise UserError(f"{key} is {'missing' if target is None else repr(target)}: {_FORMS}")
+    source, _, name = target.rpartition(":" if ":" in target else ".")
+    if not source or not name.isidentifier() or name == "py":
+        raise UserError(f"{key}={target} names no function or class: {_FORMS}")
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).expanduser().is_file():
+        raise UserError(f"{key}={target}: there is no file {Path(source).expanduser().resolve()}")
+    try:
+        module = _import_file(Path(source).expanduser().resolve()) if is_file else importlib.import_module(source)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+            raise UserError(f"{key}={target}: there is no module {error.name}; {_FORMS}") from error
+        raise UserError(f"{key}={target} failed to import: {describe_error(error)}") from error
+    if not callable(getattr(module, name, None)):
+        names = [other for other, value in vars(module).items() if callable(value) and not other.startswith("_")]
+        raise UserError(f"{key}={target}: {source} has no function or class {name}. {_suggest(name, names)}")
+    return getattr(module, name)
+
+
+def instantiate(config: Mapping[str, Any], key: str) -> Any:
+    """Call `config["_target_"]` with the other keys as arguments."""
+    arguments = dict(config)
+    target = load_target(arguments.pop("_target_", None), f"{key}._target_")
+    check_arguments(target, arguments, key)
+    return target(**arguments)
+
+
+def check_arguments(target: Callable[..., Any], arguments: Iterable[str], key: str, given: Iterable[str] = ()) -> None:
+    """Name an argument that `target` does not take, or needs and lacks. The caller itself passes those in `given`."""
+    arguments, given = list(arguments), set(given)
+    parameters = inspect.signature(target).parameters.values()
+    options = {p.name: p for p in parameters if p.name not in given and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    label = getattr(target, "__name__", type(target).__name__)
+    for name in arguments:
+        if name in given or (name not in options and not takes_any):
+            raise UserError(f"{key}.{name} is not an option of {label}. {_suggest(name, list(options))}")
+    for name, option in options.items():
+        if option.default is option.empty and name not in arguments:
+            raise UserError(f"{label} needs {name}: add +{key}.{name}=VALUE")
+
+
+def describe_error(error: BaseException) -> str:
+    """An exception in one line, with the place that raised it: users' code fails without a traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    frames = [] if isinstance(error, SyntaxError) else traceback.extract_tb(error.__traceback__)
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"{path.stem}_{derive_seed(str(path)):x}"  # so that a file called json.py shadows nothing
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses look their module up there
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _suggest(name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"It has: {', '.join(known) or 'none'}."
