@@ -55,9 +55,9 @@ def run(job: Callable[[], object]) -> None:
         try:
             job()
         except OSError as error:
-            raise UserError(f"{error}: mend that, and run the same command to go on") from error
+            raise UserError(f"{error}: fix that, and run the same command to resume") from error
         except KeyboardInterrupt:
-            note("Interrupted. Run the same command to go on.")
+            note("Interrupted. Run the same command to resume.")
             raise SystemExit(130) from None
 
 

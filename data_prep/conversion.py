@@ -170,5 +170,5 @@ def _refuse(by_split: Mapping[str, list[str]], folder: Path, options: Options) -
             listing = folder / _BAD_ROWS
             listing.write_text("\n".join(problems) + "\n", encoding="utf-8", errors="backslashreplace")
             shown.append(f"... all are named in {listing}")
-        heading = f"{len(problems):,} bad row(s). Mend them, or leave them out with --skip-bad-rows:"
+        heading = f"{len(problems):,} bad row(s). Fix them, or leave them out with --skip-bad-rows:"
         raise UserError("\n  ".join([heading, *shown]))

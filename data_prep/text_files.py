@@ -79,7 +79,7 @@ def parse_json(text: str, path: str, first_line: int = 1) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise UserError(f"{path}, line {line}, column {error.colno}: not valid JSON ({error.msg}): mend it") from None
+        raise UserError(f"{path}, line {line}, column {error.colno}: not valid JSON ({error.msg}): fix it") from None
 
 
 def json_items(path: str, key: str) -> Iterator[dict[str, Any]]:
@@ -91,4 +91,4 @@ def json_items(path: str, key: str) -> Iterator[dict[str, Any]]:
             yield from ijson.items(SimpleNamespace(read=recoded.read), f"{key}.item", use_float=True)
         except (ijson.JSONError, UnicodeError) as error:
             reason = " ".join(str(error).replace("\\n", " ").split())[:160]
-            raise UserError(f"{path} is not valid UTF-8 JSON ({reason}): mend it, or download it again") from None
+            raise UserError(f"{path} is not valid UTF-8 JSON ({reason}): fix it, or download it again") from None

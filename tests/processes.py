@@ -10,8 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parents[1]
+
+
+def require(present, message):
+    """A test that lacks a program is skipped, but in CI it fails."""
+    if not present:
+        (pytest.fail if os.environ.get("CI_REQUIRE_ALL") == "1" else pytest.skip)(message)
 
 
 def start_command(arguments, output, prepare=None):

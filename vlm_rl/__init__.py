@@ -1,7 +1,11 @@
-"""PPO and GRPO for vision-language models."""
+"""PPO and GRPO for vision-language models. docs/api.md says what is public."""
 
 from vlm_rl import _compat
 
-__version__ = "0.1.0"
+_compat.install()  # before any module that it adds names to
 
-_compat.install()
+from vlm_rl.api import Model, evaluate, load, train  # noqa: E402
+from vlm_rl.errors import UserError  # noqa: E402
+
+__all__ = ["Model", "UserError", "evaluate", "load", "train"]
+__version__ = "0.1.0"

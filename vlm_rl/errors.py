@@ -1,4 +1,4 @@
-"""Errors that the user can mend. Commands print them without a traceback."""
+"""Errors that the user can fix. Commands print them without a traceback."""
 
 import errno
 import re
@@ -16,8 +16,20 @@ class BadRow(UserError):
     """One row cannot be used. `data.on_bad_row` decides whether that stops the run."""
 
 
+class Unreachable(BadRow):
+    """A row's server did not answer. Many such rows in a row are an outage, and are not skipped."""
+
+
 class LastingFault(UserError):
     """Raised on every rank at the same point. The run saves a checkpoint and stops."""
+
+
+class SaveFailed(UserError):
+    """A checkpoint could not be written."""
+
+
+class RankFailed(Exception):
+    """Its message is the rank's traceback."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -26,7 +38,7 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def explained_shortages() -> Iterator[None]:
-    """Running out of memory or disk is the user's to mend."""
+    """Running out of memory or disk is the user's to fix."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -42,7 +54,7 @@ def explained_shortages() -> Iterator[None]:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise UserError(
-            f"the disk is full ({error}): free some of it, and the same command goes on from the last checkpoint"
+            f"the disk is full ({error}): free some of it, and the same command resumes from the last checkpoint"
         ) from None
 
 

@@ -16,6 +16,7 @@ from vlm_rl.job.launch import count_ranks, launch, under_torchrun
 from vlm_rl.models.trained import checkpoints_in
 from vlm_rl.report import refresh
 from vlm_rl.settings import Settings
+from vlm_rl.utils.collectives import broadcast, rank
 from vlm_rl.utils.disk import locked
 
 log = logging.getLogger("vlm_rl.main")
@@ -36,6 +37,7 @@ def train(settings: Settings) -> float | None:
 
 
 def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
+    """One rank's part of the job. `go_on` is the command that resumes it."""
     # Imported late, and torch last, so that each mistake is reported as early as it can be.
     from vlm_rl.checkpoint.pruning import keep_start, start_of
     from vlm_rl.job.tasks import Tasks
@@ -50,14 +52,13 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     val_set = tasks.open("val") if settings.eval.num_episodes else None
 
     from vlm_rl.job.build import build_trainer, open_model
-    from vlm_rl.utils import collectives
 
     loader = open_model(replace(settings.model, path=start_of(folder, settings.model.path)))
     trainer = build_trainer(settings, tasks, train_set, val_set, loader)
-    if collectives.all_gather(trainer.step == total_steps and (folder / "summary.json").exists())[0]:
+    if broadcast(trainer.step == total_steps and (folder / "summary.json").exists()):
         log.warning(f"{folder} has finished its {total_steps} steps: raise trainer.total_steps, or change output_dir")
         return json.loads((folder / "summary.json").read_bytes())["final_reward"]
-    if collectives.rank():
+    if rank():
         trainer.run(Log())
         return None
     if trainer.resumed:
@@ -68,7 +69,7 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     data = {dataset.key: tasks.provenance_of(dataset) for dataset in (train_set, val_set) if dataset is not None}
     write_provenance(folder, {"path": settings.model.path, **asdict(loader.source)}, data)
     if go_on:
-        log.info(f"To go on after an interruption: {go_on}")
+        log.info(f"To resume after an interruption: {go_on}")
     with RunLog(folder, total_steps, trainer.step, len(tasks.envs) > 1, settings, partial(refresh, folder)) as run_log:
         trainer.run(run_log)
         return run_log.finish()["final_reward"]

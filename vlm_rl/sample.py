@@ -52,7 +52,7 @@ def sample(settings: Settings) -> None:
     chosen = [_checked(task, build.task_check(tasks, loader), settings.seed) for task in chosen]
     if dataset is not None and not chosen:
         count = wanted.num_rows or min(settings.trainer.groups_per_batch, DEFAULT_ROWS)
-        chosen = build.checked_sampler(settings, tasks, dataset, loader).draw(count, Stage())
+        chosen = list(build.checked_sampler(settings, tasks, dataset, loader).draw_share(count, Stage()).values())
     with build.sampling_engine(loader, settings) as (_, engine):
         rollout = Rollout(tasks.envs, loader.family, engine, settings.sampling)
         groups = rollout.play(chosen, wanted.group_size or settings.algorithm.group_size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -129,7 +129,7 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     stop_reason: StopReason = "done"
     policy_version: int = 0
-    targets: Targets | None = None  # set by `Algorithm.advantages`; None keeps the episode out of the loss
+    targets: Targets | None = None  # only in the copies that a `Batch` holds; None keeps it out of the loss
 
     @property
     def reward(self) -> float | None:
@@ -176,6 +176,45 @@ class Group:
     prompt_text: str = ""
 
 
+# What crosses ranks: a few numbers for each episode.
+
+
+class EpisodeSummary(NamedTuple):
+    reward: float | None
+    failed: bool
+    truncated: bool
+    stop_reason: StopReason
+    scripted: bool
+    tokens: int
+    turns: int
+    info: Mapping[str, Any]  # its numbers, and the start of any `error`
+    answer: str  # its start
+
+
+class GroupSummary(NamedTuple):
+    task: Task  # with no messages, and a digest for a ground truth
+    episodes: list[EpisodeSummary]
+    image_digests: tuple[str, ...]
+    informative: bool = True  # its rewards differ
+
+
+class Rollouts(list[Group]):
+    """This rank's groups of one step, and the summaries of every rank's."""
+
+    def __init__(
+        self, by_slot: Mapping[int, Group], summaries: Sequence[GroupSummary], chosen: Sequence[int] | None = None
+    ) -> None:
+        super().__init__(by_slot.values())
+        self.by_slot, self.summaries = by_slot, summaries
+        self.chosen = range(len(summaries)) if chosen is None else chosen  # the slots to train on, in order
+
+    def replaced(self, by_slot: Mapping[int, Group]) -> Rollouts:
+        return Rollouts({**self.by_slot, **by_slot}, self.summaries, self.chosen)
+
+    def own_chosen(self) -> dict[int, Group]:
+        return {slot: self.by_slot[slot] for slot in self.chosen if slot in self.by_slot}
+
+
 # What algorithms see: one float32 value per sampled token.
 
 
@@ -193,9 +232,10 @@ class Targets:
     """What the loss compares `Scores` with: of one episode, or of several end to end."""
 
     advantages: Tensor
-    weights: Tensor | None = None  # each token's share of its mini-batch's loss; set by `Algorithm.mini_batches`
-    old_logprobs: Tensor | None = None  # the backend fills it from the first update's own pass when it is None
+    weights: Tensor | None = None  # each token's share of its mini-batch's loss
+    old_logprobs: Tensor | None = None  # None: the first update's own pass gives them
     sampler_logprobs: Tensor | None = None
     ref_logprobs: Tensor | None = None
     old_values: Tensor | None = None
     returns: Tensor | None = None
+    metric_weights: Tensor | None = None  # each token's share of its mini-batch's token means

@@ -47,7 +47,7 @@ def test_the_defaults_and_full_size_recipes_have_the_published_settings():
         ("algorithm=gpro", "grpo"),
         ("optim.lr=fast", "optim.lr"),
         ("optim.lr=1,2", "--multirun"),
-        ("sampling.top_p=0", "should be greater than 0"),
+        ("sampling.top_p=0", "above 0 and at most 1"),
         ("model.dtype=half", "float32, bfloat16"),
         ("algorithm=grpo algorithm.group_size=1", "group_size to 2 or more"),
         ("algorithm=grpo algorithm.gamma=0.9", "would be ignored"),

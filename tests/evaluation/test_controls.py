@@ -99,6 +99,8 @@ def test_each_env_of_a_mix_has_its_own_constant(evaluator_of):
 
 def test_a_judge_is_not_asked_about_constants_unless_that_is_wanted(evaluator_of, monkeypatch):
     monkeypatch.setattr(ShadeEnv, "concurrency", 4)
+    assert "constant_answer" in evaluator_of(SKEWED).run(player()).results
+    monkeypatch.setattr(ShadeEnv, "costly", True)
     assert "constant_answer" not in evaluator_of(SKEWED).run(player()).results
     assert evaluator_of(SKEWED, constant_answers=2).run(player()).results["constant_answer"]["reward"] == 0.6
 

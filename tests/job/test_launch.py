@@ -50,8 +50,8 @@ def train_while_rank_one_loses_a_row(settings):
     load = Dataset.row
 
     def row(self, index, pixels=True):
-        if (self.key, index, pixels, collectives.rank()) == ("data.val", 1, True, 1):
-            raise BadRow("row 1: the download failed")
+        if (self.key, index, pixels, collectives.rank()) == ("data.val", 5, True, 1):
+            raise BadRow("row 5: the download failed")
         return load(self, index, pixels)
 
     with mock.patch.object(Dataset, "row", row):
@@ -64,12 +64,12 @@ def test_a_held_out_row_that_one_rank_cannot_load_is_bad_on_all(tiny, tmp_path):
         settings = compose(colour_overrides(tiny("idefics3"), tmp_path / "run", *options))
         launch(train_while_rank_one_loses_a_row, settings)
 
-    with pytest.raises(BadRow, match="row 1: the download failed"):
+    with pytest.raises(BadRow, match="row 5: the download failed"):
         run()
     run("data.on_bad_row=skip")
     for name in ("00_baseline", "01_model", "01_model_shuffled_images"):
         played = pq.read_table(tmp_path / f"run/evaluations/step_000000{name}.parquet")
-        assert played["index"].to_pylist() == [0, *range(2, 8)]
+        assert played["index"].to_pylist() == [0, 1, 2, 3, 4, 6, 7]
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,16 @@
-import os
 import shutil
 from importlib.util import find_spec
 
 import pytest
 
+from tests.processes import require
+
 
 @pytest.fixture(scope="module")
 def browser():
     chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if not (chromium and find_spec("playwright")):
-        give_up = pytest.fail if os.environ.get("CI_REQUIRE_ALL") == "1" else pytest.skip
-        give_up("needs chromium on the PATH (apt-get install chromium) and playwright (pip install playwright)")
+    advice = "needs chromium on the PATH (apt-get install chromium) and playwright (pip install playwright)"
+    require(chromium and find_spec("playwright"), advice)
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:

@@ -1,11 +1,11 @@
 """Keeps released names working, from outside: no other code mentions them. `table.py` lists them."""
 
 import sys
-import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from inspect import getattr_static
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
@@ -73,26 +73,39 @@ class _Adapter:
         return resolve_name(self._place).__get__(instance, owner)
 
 
+class _Rerouted:
+    """Today's method, unless the function at `place` has another for this instance."""
+
+    def __init__(self, method: Any, place: str) -> None:
+        self._method, self._place = method, place
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        other = None if instance is None else resolve_name(self._place)(instance)
+        return (other or self._method).__get__(instance, owner)
+
+
+def is_replaced(instance: object, name: str) -> bool:
+    """Whether a program has overridden or patched a released method that today's code would not call."""
+    return not isinstance(getattr_static(instance, name, None), _Adapter | None)
+
+
 def _add_method(owner: Any, name: str, present: str) -> None:
-    """Also to the subclasses to come, which may override the method under either name."""
-    is_adapted, new_name = present.startswith(_ADAPTERS), present.rpartition(".")[2]
-    earlier_hook = vars(owner).get("__init_subclass__")
+    if name in vars(owner):
+        setattr(owner, name, _Rerouted(vars(owner)[name], present))
+    elif present.startswith(_ADAPTERS):
+        setattr(owner, name, _Adapter(present))
+    else:
+        _add_second_name(owner, name, present.rpartition(".")[2])
+
+
+def _add_second_name(owner: Any, name: str, new_name: str) -> None:
+    """Also to the subclasses to come, which may override the method under either."""
 
     def on_subclass(subclass: Any, **options: Any) -> None:
-        (earlier_hook.__get__(None, subclass) if earlier_hook else super(owner, subclass).__init_subclass__)(**options)
+        super(owner, subclass).__init_subclass__(**options)
         own = vars(subclass)
-        if is_adapted and name in own:
-            _on_override(subclass, name, resolve_name(present))
-        elif not is_adapted and (name in own) != (new_name in own):
+        if (name in own) != (new_name in own):
             setattr(subclass, *((new_name, own[name]) if name in own else (name, own[new_name])))
 
-    setattr(owner, name, _Adapter(present) if is_adapted else vars(owner)[new_name])
+    setattr(owner, name, vars(owner)[new_name])
     owner.__init_subclass__ = classmethod(on_subclass)
-
-
-def _on_override(subclass: type, name: str, adapter: Any) -> None:
-    if reroute := getattr(adapter, "reroute", None):
-        reroute(subclass)
-    else:
-        message = f"The trainer does not call {subclass.__name__}.{name}: see 'Older names' in docs/api.md"
-        warnings.warn(message, FutureWarning, stacklevel=3)

@@ -56,9 +56,9 @@ _TABLE = {
     "rollout.embedded:*": "rollout.embedded.engine",
     # Functions, classes and methods.
     "backends.optimizer:lr_scale": "backends.schedule:lr_scale",
+    "algorithms.algorithm:GroupScores": "algorithms.batch:GroupScores",
     "curriculum:StageSettings": "settings.curriculum:StageSettings",
     "distributed:gather": "utils.collectives:all_gather",
-    "distributed:merged": "utils.collectives:all_gather_dict",
     "distributed:together": "utils.collectives:shared_errors",
     "models.hollow:hollow_out": "models.meta_init:move_to_meta",
     "models.lean:LeanDecoder": "rollout.embedded.cpu_decoder:CpuDecoder",
@@ -68,9 +68,23 @@ _TABLE = {
     "tracking:Evaluation": "evaluation:Evaluation",
     "tracking.evaluations:Evaluation": "evaluation:Evaluation",
     # What the trainer no longer calls.
+    "algorithms.advantages:explained_variance": "_compat.functions:explained_variance",
+    "algorithms.algorithm:Algorithm.advantages": "_compat.loop:advantages",
+    "algorithms.algorithm:Algorithm.mini_batches": "_compat.loop:mini_batches",
+    "backends.backend:Backend.update": "_compat.loop:update",
+    "collector:Collector.collect": "_compat.loop:collect",
+    "data.sampler:TaskSampler.draw": "_compat.sampler:draw",
+    "distributed:merged": "_compat.collectives:merged",
+    "distributed:own_share": "_compat.collectives:own_share",
+    "distributed:shared_map": "_compat.collectives:shared_map",
+    "trainer:Trainer.learn": "_compat.loop:learn",
+    "trainer:Trainer.take_step": "_compat.loop:take_step",
     "errors:check_choices": "_compat.checks:check_choices",
     "errors:check_ranges": "_compat.checks:check_ranges",
     "tracking.evaluations:compare_with_baseline": "_compat.functions:compare_with_baseline",
+    # Where a program has replaced one of those methods, these give way, so that it is still called.
+    "data.sampler:TaskSampler.draw_share": "_compat.sampler:reroute",
+    "trainer:Trainer.train_step": "_compat.loop:reroute",
 }
 
 MOVED = {f"vlm_rl.{released}": f"vlm_rl.{present}" for released, present in _TABLE.items()}

@@ -41,10 +41,6 @@ def overlong_penalty(length: int, max_length: int, fraction: float) -> float:
     return min(1.0, max(0.0, (length - (max_length - ramp)) / ramp)) if ramp else 0.0
 
 
-def explained_variance(values: Tensor, returns: Tensor) -> float:
-    return 0.0 if is_tied(returns) else float(1 - (returns - values).var() / returns.var())
-
-
 def center_groups(estimates: Tensor, lengths: list[int], group_sizes: list[int]) -> Tensor:
     """Per-token estimates less their group's mean, in which each episode counts once. A lone episode keeps its own."""
     means = torch.stack([episode.mean() for episode in estimates.split(lengths)])

@@ -1,8 +1,7 @@
 """One class for every algorithm: it turns groups into per-token targets, and a model's scores into a loss."""
 
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TypeVar
 
@@ -10,11 +9,12 @@ import torch
 from torch import Tensor
 
 from vlm_rl.algorithms import advantages, losses
+from vlm_rl.algorithms.batch import Batch, MiniBatch, Scored, Size, targets_of, trained
+from vlm_rl.algorithms.moments import pooled
 from vlm_rl.settings.algorithm import AlgorithmSettings
-from vlm_rl.types import Episode, Group, Metrics, Scores, Targets
-from vlm_rl.utils.seeds import derive_seed
+from vlm_rl.types import Episode, Group, Metrics, Rollouts, Scores, Targets
+from vlm_rl.utils.collectives import ALONE, Peers
 
-GroupScores = Mapping[Group, list[Scores]]  # each list is aligned with `group.episodes`
 T = TypeVar("T")
 
 GROUP_ADVANTAGES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -44,7 +44,6 @@ class Algorithm:
         self._parts = settings.parts
         self._kl_in = self._parts.kl_in if settings.kl_coef else None
         self._kl_estimator = settings.kl_estimator or ("k1" if self._kl_in == "reward" else "k3")
-        self._mini_batch_tokens = 1
         imitates = self._parts.policy_loss == "likelihood"
         self.needs = Needs(
             values=settings.has_critic,
@@ -61,33 +60,54 @@ class Algorithm:
         totals = [float(self._env_rewards(episode).sum()) for episode in group.episodes if self._trains(episode)]
         return not advantages.is_tied(torch.tensor(totals, dtype=torch.float64))
 
-    def advantages(self, groups: Sequence[Group], old: GroupScores | None, reference: GroupScores | None) -> Metrics:
-        """Set every episode's `targets`, or leave None to keep it out of the loss."""
-        for group in groups:
-            for sample, episode in enumerate(group.episodes):
-                scores = (None if by_group is None else by_group[group][sample] for by_group in (old, reference))
-                episode.targets = blank_targets(episode, *scores) if self._trains(episode) else None
-        episodes = [episode for group in groups for episode in trained(group)]
-        if not episodes:
-            return {"advantage/left_out": 1.0}
-        metrics = {"advantage/left_out": 1 - len(episodes) / sum(len(group.episodes) for group in groups)}
-        if self.needs.demonstrations:
-            self._compare_within(groups)
-            return metrics
+    def make_batch(self, rollouts: Rollouts, scored: Scored, peers: Peers = ALONE) -> Batch:
+        """Targets for this rank's chosen groups, which are not changed. Statistics are those of all `peers`."""
+        with peers.shared_errors():
+            groups = {slot: self._blank_copy(group, scored) for slot, group in rollouts.own_chosen().items()}
+            own = list(groups.values())
+            if not self.needs.values:
+                self._compare_within(own)
+        metrics = self._compare_with_critic(own, peers) if self.needs.values else {}
+        sizes = self.sizes(groups, rollouts.chosen, peers)
+        if not sizes:
+            return Batch(groups, sizes, {"advantage/left_out": 1.0})
+        metrics |= {name: moments.mean for name, moments in pooled(peers, self._measured(own)).items()}
+        if self.settings.group_size > 1 and not self.needs.demonstrations:  # of all that were sampled, chosen or not
+            metrics["advantage/tied_groups"] = fmean(not group.informative for group in rollouts.summaries)
+        return Batch(groups, sizes, metrics)
 
-        if self.needs.values:
-            metrics |= self._compare_with_critic(groups)
-        else:
-            self._compare_within(groups)
-        targets = [required(episode.targets) for episode in episodes]
-        metrics["advantage/abs_mean"] = float(torch.cat([each.advantages for each in targets]).abs().mean())
-        if self.settings.group_size > 1:
-            metrics["advantage/tied_groups"] = fmean(not self.is_informative(group) for group in groups)
-        if self.settings.overlong_fraction:
-            metrics["advantage/overlong_penalty"] = fmean(map(self._overlong_penalty, episodes))
-        if self._kl_in == "reward":
-            metrics["advantage/kl"] = float(torch.cat([self._old_kl(each) for each in targets]).mean())
-        return metrics
+    def sizes(self, groups: Mapping[int, Group], order: Sequence[int], peers: Peers = ALONE) -> dict[int, Size]:
+        """Of the groups of all `peers` that have something to train."""
+        other_terms = self.needs.values or self.needs.entropy or self._kl_in == "loss"
+
+        def size(targets: list[Targets]) -> Size:
+            has_gradient = other_terms or any(each.advantages.any() for each in targets)
+            return Size(len(targets), sum(len(each.advantages) for each in targets), has_gradient)
+
+        found = dict(peers.concatenate((slot, size(targets_of([group]))) for slot, group in groups.items()))
+        return {slot: found[slot] for slot in order if found[slot].episodes}
+
+    def _blank_copy(self, group: Group, scored: Scored) -> Group:
+        episodes = []
+        for sample, episode in enumerate(group.episodes):
+            scores = (None if one is None else one[group][sample] for one in (scored.old, scored.reference))
+            targets = blank_targets(episode, *scores) if self._trains(episode) else None
+            episodes.append(replace(episode, targets=targets))
+        return replace(group, episodes=episodes)
+
+    def _measured(self, groups: Sequence[Group]) -> dict[str, list[Tensor]]:
+        """The values whose means are logged."""
+        episodes, targets = [episode for group in groups for episode in trained(group)], targets_of(groups)
+        left_out = [torch.tensor([episode.targets is None for episode in group.episodes]) for group in groups]
+        values = {"advantage/left_out": left_out}
+        if not self.needs.demonstrations:
+            values["advantage/abs_mean"] = [each.advantages.abs() for each in targets]
+        if self.settings.overlong_fraction and episodes:
+            penalties = torch.tensor(list(map(self._overlong_penalty, episodes)), dtype=torch.float64)
+            values["advantage/overlong_penalty"] = [penalties]
+        if self._kl_in == "reward" and not self.needs.demonstrations:
+            values["advantage/kl"] = list(map(self._old_kl, targets))
+        return values
 
     def _trains(self, episode: Episode) -> bool:
         dropped = episode.truncated and self.settings.on_truncation == "drop"
@@ -124,65 +144,43 @@ class Algorithm:
             for episode, advantage in zip(episodes, GROUP_ADVANTAGES[self._parts.advantage](totals), strict=True):
                 required(episode.targets).advantages.fill_(advantage)
 
-    def _compare_with_critic(self, groups: Sequence[Group]) -> Metrics:
-        episodes = [episode for group in groups for episode in trained(group)]
+    def _compare_with_critic(self, groups: Sequence[Group], peers: Peers) -> Metrics:
         gamma, gae_lambda = required(self.settings.gamma), required(self.settings.gae_lambda)
-        targets = [required(episode.targets) for episode in episodes]
-        episode_values = [required(each.old_values).double() for each in targets]
-        estimates = torch.cat(
-            [
-                advantages.gae(self._rewards(episode), values, gamma, gae_lambda)
-                for episode, values in zip(episodes, episode_values, strict=True)
+        episodes, targets = [episode for group in groups for episode in trained(group)], targets_of(groups)
+        with peers.shared_errors():
+            values = [required(each.old_values).double() for each in targets]
+            errors = estimates = [
+                advantages.gae(self._rewards(episode), own, gamma, gae_lambda)
+                for episode, own in zip(episodes, values, strict=True)
             ]
-        )
-        values = torch.cat(episode_values)
-        returns = estimates + values
-        lengths = [len(each.advantages) for each in targets]
-        if self._parts.advantage == "gae_group":
-            estimates = advantages.center_groups(estimates, lengths, [len(trained(group)) for group in groups])
-        if self._parts.advantage != "gae":
-            estimates = advantages.standardize(estimates)
-        for each, own, own_returns in zip(targets, estimates.split(lengths), returns.split(lengths), strict=True):
-            each.advantages, each.returns = own.float(), own_returns.float()
+            returns = list(map(torch.add, errors, values))
+            if self._parts.advantage == "gae_group" and episodes:
+                lengths, group_sizes = list(map(len, values)), [len(trained(group)) for group in groups]
+                estimates = list(advantages.center_groups(torch.cat(errors), lengths, group_sizes).split(lengths))
+        found = pooled(peers, {"values": values, "returns": returns, "errors": errors, "estimates": estimates})
+        for each, own, own_returns in zip(targets, estimates, returns, strict=True):
+            each.advantages = (own if self._parts.advantage == "gae" else found["estimates"].standardize(own)).float()
+            each.returns = own_returns.float()
+        if not found:
+            return {}
+        unexplained = 1.0 if found["returns"].is_tied else found["errors"].squares / found["returns"].squares
         return {
-            "critic/value_mean": float(values.mean()),
-            "critic/return_mean": float(returns.mean()),
-            "critic/explained_variance": advantages.explained_variance(values, returns),
+            "critic/value_mean": found["values"].mean,
+            "critic/return_mean": found["returns"].mean,
+            "critic/explained_variance": 1 - unexplained,
         }
 
     # Advantages to loss.
 
-    def mini_batches(self, groups: Sequence[Group], seed: int) -> Iterator[list[Group]]:
-        """The groups of each optimiser step. Finish one before asking for the next: that sets the weights anew.
-
-        Groups are never split, so there are fewer steps when fewer than `mini_batches` groups have anything to train.
-        """
-        trainable = [group for group in groups if trained(group)]
-        count = min(self.settings.mini_batches, len(trainable))
-        for epoch in range(self.settings.ppo_epochs):
-            order = random.Random(derive_seed(seed, "mini_batches", epoch)).sample(
-                range(len(trainable)), len(trainable)
-            )
-            for first in range(count):
-                batch = [trainable[index] for index in sorted(order[first::count])]
-                self._weigh(targets_of(batch))
-                batch = [group for group in batch if self._has_gradient(group)] or batch[:1]
-                self._mini_batch_tokens = sum(len(each.advantages) for each in targets_of(batch))
-                yield batch
-
-    def _weigh(self, targets: Sequence[Targets]) -> None:
-        num_tokens = sum(len(each.advantages) for each in targets)
-        for each in targets:
-            divisor = {
-                "token": num_tokens,
-                "sequence": len(targets) * len(each.advantages),
-                "constant": len(targets) * self.max_new_tokens,
-            }[self._parts.normalizer]
-            each.weights = torch.full_like(each.advantages, 1 / divisor)
-
-    def _has_gradient(self, group: Group) -> bool:
-        other_terms = self.needs.values or self.needs.entropy or self._kl_in == "loss"
-        return other_terms or any(each.advantages.any() for each in targets_of([group]))
+    def weigh(self, targets: Targets, mini_batch: MiniBatch) -> Targets:
+        """One episode's targets, with each token's share of the mini-batch's loss."""
+        divisor = {
+            "token": mini_batch.normalizer_tokens,
+            "sequence": mini_batch.normalizer_episodes * len(targets.advantages),
+            "constant": mini_batch.normalizer_episodes * self.max_new_tokens,
+        }[self._parts.normalizer]
+        ones = torch.ones_like(targets.advantages)
+        return replace(targets, weights=ones / divisor, metric_weights=ones / mini_batch.tokens)
 
     def loss(
         self, scores: Scores, targets: Targets, episode_index: Tensor, num_episodes: int, critic_only: bool = False
@@ -205,7 +203,8 @@ class Algorithm:
             total = critic if critic_only else total + critic
 
         # Plain token means: the loss's own weights need not sum to 1, and they count groups that were skipped.
-        metrics = {name: values.detach().sum() / self._mini_batch_tokens for name, values in per_token.items()}
+        shares = 1.0 if targets.metric_weights is None else targets.metric_weights
+        metrics = {name: (shares * values.detach()).sum() for name, values in per_token.items()}
         return (weights * total).sum(), {"loss/policy": (weights * policy.detach()).sum(), **metrics}
 
     def _policy_loss(
@@ -248,14 +247,6 @@ def blank_targets(episode: Episode, old: Scores | None, reference: Scores | None
         old_values=None if old is None else old.values,
         ref_logprobs=None if reference is None else reference.logprobs,
     )
-
-
-def trained(group: Group) -> list[Episode]:
-    return [episode for episode in group.episodes if episode.targets is not None]
-
-
-def targets_of(groups: Sequence[Group]) -> list[Targets]:
-    return [episode.targets for group in groups for episode in group.episodes if episode.targets is not None]
 
 
 def required(value: T | None) -> T:

@@ -6,16 +6,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vlm_rl.backends.micro_batches import episodes_in, joined, micro_batches, tokens_in
+from vlm_rl.backends.balancing import Placement
+from vlm_rl.backends.micro_batches import episodes_in, evened, joined, micro_batches
 from vlm_rl.backends.schedule import lr_scale
 from vlm_rl.errors import UserError
 from vlm_rl.models.parts import is_adapter
 from vlm_rl.models.policy import Bundle, Policy
-from vlm_rl.models.shards import read_shards, write_shards
+from vlm_rl.models.shards import NamedShards, read_shards, write_shards
 from vlm_rl.models.trained import OPTIMIZER_FILE, WEIGHTS_FILE
 from vlm_rl.models.weights import NamedTensors, trained_weights
 from vlm_rl.settings import Settings
@@ -27,16 +30,26 @@ LossFunction = Callable[[Scores, Targets, Tensor, int], tuple[Tensor, dict[str, 
 # (a micro-batch, its scores) -> its share of the loss.
 Consume = Callable[[list[Bundle], Scores], Tensor]
 
+_SCALE_SAMPLE = 1 << 16  # of each tensor: an optimiser that has run away moves them all
+_LEAST_SCALE = 0.1  # adapters and value heads start at or near 0
+
+
+class Step(NamedTuple):
+    metrics: Metrics
+    old_logprobs: dict[Group, list[Tensor]]  # for each trained episode of the groups that had none
+
 
 class Backend(ABC):
-    """Every rank makes the same calls with the same groups, and gets the same results.
+    """Every rank makes the same calls, each with its own groups.
 
-    The ranks that run one copy of the model together are a replica. Replicas take whole groups, by their tokens.
+    The ranks that run one copy of the model together are a replica.
     """
 
     def __init__(self, policy: Policy, settings: Settings, replica: int, replicas: int) -> None:
         self.policy, self._settings, self._place = policy, settings, (replica, replicas)
+        self.last_step = 0  # the latest in which the optimiser has stepped
         self._trained = trained_weights(policy)
+        self._start_scale = 0.0
         # Then the reference is the policy with its adapters switched off.
         self._adapters_only = all(is_adapter(name) for name in self._trained if name.startswith("model."))
         end = policy.family.end_of_turn_id
@@ -45,66 +58,66 @@ class Backend(ABC):
     @torch.no_grad()
     def score(self, groups: Sequence[Group], reference: bool = False) -> dict[Group, list[Scores]]:
         """Each episode's scores under the policy, or under the model that the run began with."""
-        bundles = [Bundle(group.prompt, group.episodes) for group in groups]
-        number = {id(episode): index for index, episode in enumerate(episodes_in(bundles))}
-        own: dict[int, Scores] = {}
+        results: list[tuple[Episode, list[np.ndarray]]] = []
 
         def keep(batch: list[Bundle], scores: Scores) -> Tensor:
             episodes = episodes_in(batch)
             columns = [scores.logprobs, scores.entropy, *([] if scores.values is None else [scores.values])]
             for episode, *parts in zip(episodes, *(_by_episode(column, episodes) for column in columns), strict=True):
-                own[number[id(episode)]] = Scores(*parts)
+                results.append((episode, parts))
             return scores.logprobs.new_zeros(())
 
-        self._run_own_share(bundles, keep, reference)
-        found = collectives.all_gather_dict(own)
-        return {group: [found[number[id(episode)]] for episode in group.episodes] for group in groups}
+        placement = self._pass([Bundle(group.prompt, group.episodes) for group in groups], keep, reference)
+        found = (Scores(*map(torch.tensor, parts)) for _, parts in sorted(placement.to_owners(results).items()))
+        return {group: [next(found) for _ in group.episodes] for group in groups}
 
-    def update(self, groups: Sequence[Group], loss: LossFunction, step: int, critic_only: bool = False) -> Metrics:
-        """One optimiser step on the episodes that have targets."""
-        bundles = [Bundle(group.prompt, [episode for episode in group.episodes if episode.targets]) for group in groups]
-        everyone = episodes_in(bundles)
-        number = {id(episode): index for index, episode in enumerate(everyone)}
-        all_targets = [episode.targets for episode in everyone if episode.targets]
-        shares: dict[int, dict[str, Tensor]] = {}  # by a micro-batch's first episode, so that each counts once
-        new_logprobs: dict[int, Tensor] = {}
+    def train_step(self, groups: Sequence[Group], loss: LossFunction, step: int, critic_only: bool = False) -> Step:
+        """One optimiser step, on the episodes of every rank's `groups` that have targets."""
+        self._note_start()
+        shares: list[dict[str, Tensor]] = []
+        first_logprobs: list[tuple[Episode, np.ndarray]] = []
 
         def loss_of(batch: list[Bundle], scores: Scores) -> Tensor:
             episodes, device = episodes_in(batch), self.policy.device
-            numbers = [number[id(episode)] for episode in episodes]
-            targets = [all_targets[index] for index in numbers]
-            if targets[0].old_logprobs is None:  # the first update is on-policy, so this pass is the old policy's too
-                for index, logprobs in zip(numbers, _by_episode(scores.logprobs, episodes), strict=True):
-                    all_targets[index].old_logprobs = new_logprobs[index] = logprobs
-            episode_index = torch.repeat_interleave(torch.tensor([len(one.advantages) for one in targets]))
-            value, metrics = loss(scores, joined(targets, device), episode_index.to(device), len(targets))
-            shares[numbers[0]] = {"loss/total": value.detach(), **metrics}
+            parts = [episode.targets for episode in episodes if episode.targets]
+            targets = joined(parts, device)
+            if targets.old_logprobs is None:  # the first update is on-policy, so this pass is the old policy's too
+                targets.old_logprobs = scores.logprobs.detach()
+                first_logprobs.extend(zip(episodes, _by_episode(scores.logprobs, episodes), strict=True))
+            episode_index = torch.repeat_interleave(torch.tensor([len(one.advantages) for one in parts]))
+            value, metrics = loss(scores, targets, episode_index.to(device), len(parts))
+            shares.append({"loss/total": value.detach(), **metrics})
             return value * (1 + 0 * value.detach())  # a loss that is not finite spoils the gradient, and is skipped
 
-        self._run_own_share(bundles, loss_of, reference=False)
-        for index, logprobs in collectives.all_gather_dict(new_logprobs).items():
-            all_targets[index].old_logprobs = logprobs
-        scale = lr_scale(self._settings.optim, step, self._settings.trainer.total_steps)
+        bundles = {group: Bundle(group.prompt, [one for one in group.episodes if one.targets]) for group in groups}
+        found = self._pass(list(bundles.values()), loss_of, reference=False).to_owners(first_logprobs)
+        old_logprobs: dict[Group, list[Tensor]] = {}
+        for number, group in enumerate(own for own in groups for _ in bundles[own].episodes):
+            if number in found:
+                old_logprobs.setdefault(group, []).append(torch.tensor(found[number]))
+
+        scale, self.last_step = lr_scale(self._settings.optim, step, self._settings.trainer.total_steps), step
         norm = self._step(scale, critic_only)
         self.policy.weights_changed()
-
-        totals: Metrics = defaultdict(float)
-        as_numbers = {first: {key: float(value) for key, value in share.items()} for first, share in shares.items()}
-        for _, share in sorted(collectives.all_gather_dict(as_numbers).items()):
-            for key, value in share.items():
-                totals[key] += value
         skipped = float(not math.isfinite(norm))
-        return {"grad_norm": norm, "optim/lr": scale * self._settings.optim.lr, "optim/skipped": skipped, **totals}
+        metrics = {"grad_norm": norm, "optim/lr": scale * self._settings.optim.lr, "optim/skipped": skipped}
+        return Step(metrics | self._totals(shares), old_logprobs)
+
+    def weight_growth(self) -> float:
+        """The trained weights' root mean square, as a multiple of what it was in the model that the run began with."""
+        self._note_start()
+        return self._weight_scale() / self._start_scale
 
     def save(self, folder: Path) -> None:
         """Write the weights that differ from the base model's, and the optimiser's state."""
-        inherited = self.weights(sorted(self.policy.inherited - self._trained.keys()))
+        inherited = self._stored_weights(sorted(self.policy.inherited - self._trained.keys()))
         write_shards(chain(inherited, self._masters()), folder, WEIGHTS_FILE)
         write_shards(self._moments(), folder, OPTIMIZER_FILE)
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
-        """Go on from what `save` wrote, under any backend and layout."""
+        """Resume from what `save` wrote, under any backend and layout."""
+        self._note_start()
         weights = read_shards(folder, WEIGHTS_FILE)
         for name, weight in self._trained.items():
             if name not in weights or weights[name].shape != weight.shape:
@@ -128,29 +141,74 @@ class Backend(ABC):
         """Clip, step and clear the gradients. Returns their norm; if it is not finite, nothing has changed."""
 
     @abstractmethod
-    def _masters(self) -> NamedTensors:
-        """The trained weights, whole and in float32, in the same order on every rank."""
+    def _masters(self) -> NamedShards:
+        """The trained weights, in float32, in the same order on every rank."""
 
     @abstractmethod
-    def _moments(self) -> NamedTensors:
+    def _moments(self) -> NamedShards:
         """Likewise `NAME:exp_avg`, `NAME:exp_avg_sq` and the scalar `NAME:step`, of the weights that have stepped."""
 
     @abstractmethod
     def _restore(self, weights: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
         """Take this rank's part of what `_masters` and `_moments` gave. The tensors are files: copy from them."""
 
-    def _run_own_share(self, bundles: list[Bundle], consume: Consume, reference: bool) -> None:
-        own = [bundles[index] for index in collectives.own_share(list(map(tokens_in, bundles)), self._place)]
-        batches = list(micro_batches(own, self._settings.backend.max_tokens_per_pack))
-        # Shared weights need as many passes on every rank, so some run idle.
-        batches += [self._filler] * (max(collectives.all_gather(len(batches))) - len(batches))
+    def _stored_weights(self, names: Iterable[str]) -> NamedShards:
+        """As `weights`, but no rank needs to see one whole."""
+        return self.weights(names)
 
-        def unless_idle(batch: list[Bundle], scores: Scores) -> Tensor:
-            return 0 * scores.logprobs.sum() if batch is self._filler else consume(batch, scores)
+    def _own_masters(self) -> Iterable[Tensor]:
+        """The parts of the trained weights that this rank steps."""
+        return self._trained.values()
 
-        self._run(batches, unless_idle, reference)
+    def _pass(self, own: list[Bundle], consume: Consume, reference: bool) -> Placement:
+        (replica, replicas), max_tokens = self._place, self._settings.backend.max_tokens_per_pack
+        placement = Placement(own, replica, self.policy.family, least_tokens=max_tokens // 4)
+        batches = list(micro_batches(placement.bundles, max_tokens))
+        count = collectives.all_reduce_max(len(batches))
+        batches = evened(batches, count, max_tokens) if replicas > 1 else batches
+        errors: list[Exception] = []
+
+        def consume_or_idle(batch: list[Bundle], scores: Scores) -> Tensor:
+            """Shared weights need as many passes on every rank, so one that has run out, or failed, runs idle."""
+            if batch is not self._filler and not errors:
+                try:
+                    return consume(batch, scores)
+                except Exception as error:
+                    if collectives.world_size() == 1:
+                        raise
+                    errors.append(error)
+            return 0 * scores.logprobs.sum()
+
+        self._run(batches + [self._filler] * (count - len(batches)), consume_or_idle, reference)
+        with collectives.shared_errors():
+            for error in errors:
+                raise error
+        return placement
+
+    def _totals(self, shares: Sequence[Mapping[str, Tensor]]) -> Metrics:
+        """Over the packs of all replicas. Several ranks of one may have computed the same."""
+        own = {self._place[0]: _summed(shares)} if shares else {}
+        return _summed([totals for _, totals in sorted(collectives.all_gather_dict(own).items())])
+
+    def _note_start(self) -> None:
+        self._start_scale = self._start_scale or max(self._weight_scale(), _LEAST_SCALE)
+
+    def _weight_scale(self) -> float:
+        samples = [master.detach().flatten()[:_SCALE_SAMPLE] for master in self._own_masters() if master.numel()]
+        norm = float(torch.nn.utils.get_total_norm(samples))
+        squares, counts = zip(*collectives.all_gather((norm * norm, sum(map(len, samples)))), strict=True)
+        return math.sqrt(sum(squares) / max(sum(counts), 1))
 
 
-def _by_episode(values: Tensor, episodes: Sequence[Episode]) -> list[Tensor]:
-    parts = values.detach().cpu().split([len(episode.reply_token_ids) for episode in episodes])
-    return [part.clone() for part in parts]  # a view would be sent with its whole pack
+def _summed(shares: Sequence[Mapping[str, Tensor | float]]) -> Metrics:
+    totals: Metrics = defaultdict(float)
+    for share in shares:
+        for key, value in share.items():
+            totals[key] += float(value)
+    return dict(totals)
+
+
+def _by_episode(values: Tensor, episodes: Sequence[Episode]) -> list[np.ndarray]:
+    """Arrays, which pickle in a fraction of a tensor's bytes."""
+    parts = values.detach().float().cpu().split([len(episode.reply_token_ids) for episode in episodes])
+    return [part.numpy() for part in parts]

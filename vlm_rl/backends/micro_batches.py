@@ -17,6 +17,19 @@ def micro_batches(bundles: Iterable[Bundle], max_tokens: int) -> Iterator[list[B
         yield [part for part, _ in run]
 
 
+def evened(batches: list[list[Bundle]], count: int, max_tokens: int) -> list[list[Bundle]]:
+    """As `count` packs of about one size, largest first. Ranks wait for each other at every pack."""
+    parts = sorted(((tokens_in(part), part) for batch in batches for part in batch), key=lambda pair: -pair[0])
+    packs: list[list[Bundle]] = [[] for _ in parts[:count]]
+    sizes = [0] * len(packs)
+    for tokens, part in parts:
+        smallest = sizes.index(min(sizes))
+        packs[smallest].append(part)
+        sizes[smallest] += tokens
+    fits = all(size <= max_tokens or len(pack) == 1 for size, pack in zip(sizes, packs, strict=True))
+    return sorted(packs if fits else batches, key=lambda pack: -sum(map(tokens_in, pack)))
+
+
 def episodes_in(bundles: Iterable[Bundle]) -> list[Episode]:
     return [episode for bundle in bundles for episode in bundle.episodes]
 

@@ -75,7 +75,9 @@ def bytes_sent(image_port: int) -> int:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
-            total += _BYTES_ACKED.unpack(info)[0] * (image_port not in (connection.getsockname()[1], connection.getpeername()[1]))
+            total += _BYTES_ACKED.unpack(info)[0] * (
+                image_port not in (connection.getsockname()[1], connection.getpeername()[1])
+            )
     return total
 
 

@@ -7,12 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+import yaml
+
 from vlm_rl.models.trained import DESCRIPTION_FILE, checkpoints_in
+from vlm_rl.settings import TrainerSettings
 from vlm_rl.tracking.files import read_records
 from vlm_rl.utils.disk import sync
 
 log = logging.getLogger(__name__)
 
+_DEFAULT_KEEP = TrainerSettings().keep_checkpoints
+_PIN_FILE = "pinned"
 _RECENT_STEPS = 10
 _START_FOLDER = "starting_weights"
 _ORIGIN_FILE = "origin.txt"
@@ -24,9 +29,36 @@ def prune(run: Path, keep: int) -> None:
     if len(steps) <= keep:
         return
     for step in set(steps[:-keep]) - {best_step(run, steps)}:
-        doomed = folders[step].with_name(".pruned")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(folders[step].rename(doomed))  # renamed first, so that a kill leaves no half of one
+        if keep != _DEFAULT_KEEP or not (folders[step] / _PIN_FILE).exists():
+            _remove(folders[step])
+
+
+def adopt(run: Path, keep: int) -> None:
+    """On resuming. A lower `keep` that was asked for frees the disk at once, and the default alone removes nothing."""
+    config = run / "config.yaml"
+    before = yaml.safe_load(config.read_bytes())["trainer"].get("keep_checkpoints", -1) if config.exists() else keep
+    if keep == before or keep < 0:
+        return
+    if keep != _DEFAULT_KEEP:
+        prune(run, keep)
+    elif not 0 < before < keep and (folders := checkpoints_in(run)):
+        for folder in folders.values():
+            (folder / _PIN_FILE).touch()
+        log.warning(
+            f"The {len(folders)} checkpoints that {run} has kept so far stay, beside the newest {keep}. "
+            "Any other value of trainer.keep_checkpoints prunes them too."
+        )
+
+
+def remove_diverged(run: Path) -> None:
+    for folder in run.glob("checkpoints/diverged_step_*"):
+        _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    doomed = folder.with_name(".pruned")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))  # renamed first, so that a kill leaves no half of one
 
 
 def best_step(run: Path, steps: Sequence[int]) -> int | None:

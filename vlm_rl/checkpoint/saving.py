@@ -13,12 +13,13 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from vlm_rl.checkpoint.pruning import prune
-from vlm_rl.errors import UserError
+from vlm_rl.checkpoint.pruning import adopt, prune, remove_diverged
+from vlm_rl.errors import SaveFailed, UserError
 from vlm_rl.models.shards import shard_paths
 from vlm_rl.models.trained import (
     DESCRIPTION_FILE,
     OPTIMIZER_FILE,
+    STATE_FILE,
     WEIGHTS_FILE,
     ModelSource,
     checkpoints_in,
@@ -27,12 +28,11 @@ from vlm_rl.models.trained import (
 )
 from vlm_rl.tracking.files import read_records
 from vlm_rl.utils import collectives
-from vlm_rl.utils.disk import sync
+from vlm_rl.utils.disk import checksum, sync
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2  # 2: checksums, and a tensor file for each rank
-STATE_FILE = "state.json"
 _PARSE_ERRORS = (ValueError, KeyError, TypeError, SafetensorError)
 
 
@@ -66,7 +66,7 @@ def check_shared(run: Path) -> None:
     """Every rank writes a part of each checkpoint. Better to learn now than at the first one that some cannot."""
     if collectives.world_size() == 1:
         return
-    token = run / collectives.all_gather(f".shared_{time.time_ns()}")[0]
+    token = run / collectives.broadcast(f".shared_{time.time_ns()}")
     _on_first_rank(run, lambda: token.mkdir(parents=True))
     seen = collectives.all_gather(token.exists())
     _on_first_rank(run, token.rmdir)
@@ -120,16 +120,14 @@ def _checksums(folder: Path, state: Mapping[str, Any]) -> dict[str, int]:
     """CRC-32 of the state and of each tensor file. Ranks share the reading."""
 
     def of_file(path: Path) -> int:
-        checksum = 0
-        with _explained(path), path.open("rb") as file:
-            while block := file.read(1 << 22):
-                checksum = zlib.crc32(block, checksum)
-        return checksum
+        with _explained(path):
+            return checksum(path)
 
     paths = _tensor_files(folder)
-    sums = collectives.shared_map(lambda own: list(map(of_file, own)), paths, [path.stat().st_size for path in paths])
+    by_rank = sorted(paths, key=lambda path: path.name.partition("-")[2])  # each then reads what it has just written
+    sums = dict(collectives.world().map(lambda own: [(path, of_file(path)) for path in own], by_rank))
     rest = json.dumps({key: value for key, value in state.items() if key != "checksums"})
-    return {STATE_FILE: zlib.crc32(rest.encode())} | {path.name: one for path, one in zip(paths, sums, strict=True)}
+    return {STATE_FILE: zlib.crc32(rest.encode())} | {path.name: sums[path] for path in paths}
 
 
 def _read_state(folder: Path) -> dict[str, Any]:
@@ -142,12 +140,55 @@ class Checkpoints:
     def __init__(self, run: Path, source: ModelSource, identity: Mapping[str, Any], keep: int = -1) -> None:
         self._run, self._source, self._identity, self._keep = run, source, json.loads(json.dumps(identity)), keep
         self._branched_from: str | None = None  # another run's checkpoint, so that the same command can be run again
+        self._saved_at = time.monotonic()
 
     def save(self, step: int, state: Mapping[str, Any], write_weights: Callable[[Path], None]) -> None:
+        """Add one, and prune the older ones."""
+        if self.add(step, state, write_weights) and self._keep > 0:
+            _on_first_rank(self._run, lambda: prune(self._run, self._keep))
+
+    def add(self, step: int, state: Mapping[str, Any], write_weights: Callable[[Path], None]) -> bool:
+        """False if the step has one already."""
         final = self._run / "checkpoints" / f"step_{step}"
+        if is_new := not collectives.broadcast(final.exists()):
+            self._write(final, step, state, write_weights)
+        return is_new
+
+    def save_diverged(self, step: int, state: Mapping[str, Any], write_weights: Callable[[Path], None]) -> None:
+        """Under a name that is never resumed from, in place of any other such."""
+        _on_first_rank(self._run, lambda: remove_diverged(self._run))
+        self._write(self._run / "checkpoints" / f"diverged_step_{step}", step, state, write_weights)
+
+    def set_aside(self, folder: Path) -> None:
+        """One that has turned out to have diverged. Another run's is not ours to rename."""
+        if self._is_own(folder):
+            _on_first_rank(folder, lambda: folder.rename(folder.with_name(f"diverged_{folder.name}")))
+
+    def adopt(self) -> None:
+        """On resuming, apply `keep` to the checkpoints that the run already has."""
+        _on_first_rank(self._run, lambda: adopt(self._run, self._keep))
+
+    def is_overdue(self, minutes: float) -> bool:
+        """By the first rank's clock."""
+        return minutes > 0 and collectives.broadcast(time.monotonic() - self._saved_at >= 60 * minutes)
+
+    def resume_from(self, folder: Path) -> dict[str, Any]:
+        """Its state, if it fits this run."""
+        state = _read_state(folder)
+        self._branched_from = state["branched_from"] if self._is_own(folder) else str(folder.resolve())
+        for key, then in state["identity"].items():
+            if (now := self._identity.get(key, then)) != then:
+                raise UserError(
+                    f"cannot resume {folder}: {key} was {then} and is now {now}. Change it back, "
+                    f"or start a new run from these weights with model.path={folder} and another output_dir."
+                )
+        return state
+
+    def _is_own(self, folder: Path) -> bool:
+        return folder.resolve().parent.parent == self._run.resolve()
+
+    def _write(self, final: Path, step: int, state: Mapping[str, Any], write_weights: Callable[[Path], None]) -> None:
         partial = final.with_name(f".partial_{step}")  # NFS may still remember where an earlier one went
-        if collectives.all_gather(final.exists())[0]:
-            return
         header = {"format_version": FORMAT_VERSION, "step": step, "identity": self._identity}
         record = json.loads(json.dumps({**header, "branched_from": self._branched_from, **state}))
         try:
@@ -157,25 +198,11 @@ class Checkpoints:
             _on_first_rank(partial, lambda: self._complete(partial, record, final))
         except UserError as error:
             shutil.rmtree(partial, ignore_errors=True)
-            raise UserError(
+            raise SaveFailed(
                 f"step {step} could not be saved: {error}\nThe earlier checkpoints are untouched. If the disk is full, "
-                "free some of it, or lower trainer.keep_checkpoints; the same command then goes on."
+                "free some of it, or lower trainer.keep_checkpoints; the same command then resumes."
             ) from None
-        if self._keep > 0:
-            _on_first_rank(self._run, lambda: prune(self._run, self._keep))
-
-    def resume_from(self, folder: Path) -> dict[str, Any]:
-        """Its state, if it fits this run."""
-        state = _read_state(folder)
-        is_own = folder.resolve().parent.parent == self._run.resolve()
-        self._branched_from = state["branched_from"] if is_own else str(folder.resolve())
-        for key, then in state["identity"].items():
-            if (now := self._identity.get(key, then)) != then:
-                raise UserError(
-                    f"cannot resume {folder}: {key} was {then} and is now {now}. Change it back, "
-                    f"or start a new run from these weights with model.path={folder} and another output_dir."
-                )
-        return state
+        self._saved_at = time.monotonic()
 
     def _complete(self, partial: Path, record: Mapping[str, Any], final: Path) -> None:
         self._source.write(partial)
@@ -192,7 +219,7 @@ def _make_partial(folder: Path) -> None:
     folder.mkdir(parents=True)
 
 
-def _on_first_rank(place: Path, work: Callable[[], None]) -> None:
+def _on_first_rank(place: Path, work: Callable[[], object]) -> None:
     with collectives.shared_errors(), _explained(place):
         if collectives.rank() == 0:
             work()

@@ -9,6 +9,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -38,13 +39,17 @@ from vlm_rl.utils.paths import shipped_folder
 log = logging.getLogger(__name__)
 
 _CONF = str(shipped_folder("conf"))
+_program = ContextVar[list[str]]("program")
 
 
 def run_command(command: Callable[[Settings], Any], about: str, writes_folder: bool = True) -> None:
     """Run `command` once, or once for each job of a sweep. What it returns is the job's objective."""
 
+    program = _running_program()
+
     def job(config: DictConfig) -> Any:
-        _log_to_console()  # a launcher may run the job in a fresh process
+        _remember(program)  # a launcher may run the job in a fresh process
+        log_to_console()
         settings = to_settings(config)
         if not writes_folder:
             return command(settings)
@@ -63,7 +68,7 @@ def run_command(command: Callable[[Settings], Any], about: str, writes_folder: b
             if sweeping and has_begun and (page := refresh(HydraConfig.get().sweep.dir)):
                 print(f"The sweep's jobs so far are compared in {page}")
 
-    _log_to_console()
+    log_to_console()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, and they are explained here
     with exit_on_user_error(), _explained_errors():
         flags = _own_flags()
@@ -95,7 +100,7 @@ def to_settings(config: DictConfig) -> Settings:
 
 
 def resume_command(folder: Path) -> str | None:
-    """The command line that continues this job. None outside a command."""
+    """The command line that resumes this job. None outside a command."""
     if not HydraConfig.initialized():
         return None
 
@@ -108,7 +113,15 @@ def resume_command(folder: Path) -> str | None:
     sources = HydraConfig.get().runtime.config_sources  # not sys.argv, which is the launcher's in its jobs
     config_dir = [word for one in sources if one.provider == "command-line" for word in ("--config-dir", one.path)]
     place = str(folder) if re.fullmatch(r"[\w/.-]+", str(folder), re.ASCII) else f'"{folder}"'
-    return shlex.join(["python", "-m", "vlm_rl.main", *config_dir, *overrides, f"output_dir={place}"])
+    return shlex.join(["python", *_program.get(_running_program()), *config_dir, *overrides, f"output_dir={place}"])
+
+
+def _running_program() -> list[str]:
+    """What follows `python`: a user's own script may define what the config names."""
+    main = sys.modules["__main__"]
+    if spec := getattr(main, "__spec__", None):
+        return ["-m", spec.name.removesuffix(".__main__")]
+    return [main.__file__] if getattr(main, "__file__", None) and main.__file__ else ["-m", "vlm_rl.main"]
 
 
 class CheckSweep(Callback):
@@ -127,6 +140,10 @@ class CheckSweep(Callback):
                     to_settings(loader.load_sweep_config(config, job))
                 except UserError as error:
                     raise UserError(f"in the job with {' '.join(job)}: {error}") from None
+
+
+def _remember(program: list[str]) -> None:
+    _program.set(program)  # not in `job` itself, which a launcher pickles with all that it names
 
 
 def _own_flags() -> argparse.Namespace:
@@ -198,7 +215,7 @@ def _explained_errors() -> Iterator[None]:
         ) from None
 
 
-def _log_to_console() -> None:
+def log_to_console() -> None:
     """Our messages and Hydra's, but not every library's."""
     for logger in map(logging.getLogger, ("vlm_rl", "hydra", "hydra_plugins")):
         logger.handlers = [logging.StreamHandler(sys.stderr)]

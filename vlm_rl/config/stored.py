@@ -43,7 +43,7 @@ def refuse_to_replace(settings: Settings, folder: Path) -> None:
         if key in ("model.path", "env._target_", "algorithm.name", "data.train", "seed"):
             raise UserError(f"{folder} holds the logs of a run with {key}={old}: name another output_dir")
     if settings.resume == "auto":
-        log.warning(f"{folder} has no checkpoint, so it starts again. trainer.checkpoint_interval saves along the way.")
+        log.warning(f"{folder} has no checkpoint, so it starts again. trainer.checkpoint_minutes saves along the way.")
 
 
 def _changes(settings: Settings, folder: Path) -> dict[str, tuple[Any, Any]]:

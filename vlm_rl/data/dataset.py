@@ -7,7 +7,8 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from contextlib import closing
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -16,13 +17,13 @@ from PIL import Image
 
 from vlm_rl.data.images import image_size, load_image
 from vlm_rl.data.parquet import ParquetFile
+from vlm_rl.data.prefetch import WORKERS, Prefetcher
 from vlm_rl.data.prompts import build_messages
 from vlm_rl.data.sources import DRAWN, find_files
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.settings import DataSettings
 from vlm_rl.types import Row
 
-_THREADS = 8  # downloads and decoders release the interpreter
 _IMAGE_COLUMN = re.compile(r"(image|img|photo|picture)s?(_?(url|path|file|bytes)s?)?", re.IGNORECASE)
 
 
@@ -40,7 +41,7 @@ class Dataset:
         self._settings = settings
         columns = [settings.prompt_key, settings.image_key, "data_source", "reward_model", "extra_info"]
         found = [file for one in sources for file in find_files(one, key)]
-        with ThreadPoolExecutor(_THREADS) as pool:
+        with ThreadPoolExecutor(WORKERS) as pool:
             files = list(pool.map(lambda file: ParquetFile(file[0], file[1], list(dict.fromkeys(columns))), found))
         self.files = [file.name for file in files]
         self._files = [file for file in files if len(file)]
@@ -69,20 +70,19 @@ class Dataset:
                 _mapping(record, "extra_info"),
             )
         except BadRow as error:
-            raise BadRow(f"{self.locate(index)}: {error}") from error
+            raise type(error)(f"{self.locate(index)}: {error}") from error
+
+    def row_or_fault(self, index: int, pixels: bool = True) -> Row | BadRow:
+        try:
+            return self.row(index, pixels)
+        except BadRow as error:
+            return error
 
     def rows(self, indexes: Sequence[int], pixels: bool = True) -> Iterator[Row | BadRow]:
         """Each row, or its error, in order. A few are loaded at a time, in threads."""
-
-        def load(index: int) -> Row | BadRow:
-            try:
-                return self.row(index, pixels)
-            except BadRow as error:
-                return error
-
-        with ThreadPoolExecutor(_THREADS) as pool:
-            for start in range(0, len(indexes), 2 * _THREADS):
-                yield from pool.map(load, indexes[start : start + 2 * _THREADS])
+        with closing(Prefetcher(partial(self.row_or_fault, pixels=pixels))) as loader:
+            for start in range(0, len(indexes), WORKERS):
+                yield from loader.take(indexes[start : start + WORKERS])
 
     def column(self, dotted_name: str) -> list[Any]:
         """Every row's value, such as `extra_info.country`; None for the rows of a file without that column."""
@@ -120,7 +120,7 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """Of the files' sizes and of samples of their bytes, not of their names. Images kept by path do not count."""
-        with ThreadPoolExecutor(_THREADS) as pool:
+        with ThreadPoolExecutor(WORKERS) as pool:
             return hashlib.sha256(b"".join(pool.map(ParquetFile.digest, self._files))).hexdigest()[:16]
 
     def locate(self, index: int) -> str:

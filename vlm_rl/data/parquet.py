@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import shutil
 import tempfile
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -17,18 +19,25 @@ import pyarrow.parquet as pq
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from vlm_rl.data.references import is_outage
 from vlm_rl.data.writer import FORMAT_VERSION, VERSION_KEY
-from vlm_rl.errors import BadRow, UserError
+from vlm_rl.errors import BadRow, Unreachable, UserError
+from vlm_rl.utils.disk import checksum
 from vlm_rl.utils.paths import cache_folder
 
 # A row group can only be read from its start. Beyond these sizes, that is too slow to do for every row.
 LARGE_GROUP_BYTES = 64 * 2**20
 LARGE_GROUP_ROWS = 16_384
 _BLOCK = 2**20
+_VERSION_DETAILS = ("size", "ETag", "etag", "mtime", "generation")  # as object stores call them
 
 log = logging.getLogger(__name__)
 _copies_left = threading.Semaphore(256)  # each holds a file descriptor
 _one_large_group = threading.Lock()  # their pages can be hundreds of MB, and a copy has one file position
+
+
+class FileChanged(UserError):
+    """Its rows are no longer those that the run began with."""
 
 
 @dataclass(slots=True)
@@ -59,6 +68,9 @@ class ParquetFile:
         self._local = isinstance(filesystem, LocalFileSystem)
         self.name: str = path if self._local else filesystem.unstrip_protocol(path)
         self.folder = self.name.rpartition("/")[0] or "/"
+        self._version: object = None
+        self._stamp = (-1, -1)
+        self._check_unchanged()
         with self._reading(UserError, self.name), self._open() as source:
             self._metadata = pq.read_metadata(source)
         self.schema = self._metadata.schema.to_arrow_schema()
@@ -121,17 +133,44 @@ class ParquetFile:
     def _open(self, cache_type: str = "readahead") -> Any:
         if self._local:
             return pa.OSFile(self._path)
-        return self._filesystem.open(self._path, "rb", block_size=_BLOCK // 4, cache_type=cache_type)
+        file = self._filesystem.open(self._path, "rb", block_size=_BLOCK // 4, cache_type=cache_type)
+        details = getattr(file, "details", {})
+        self._check_version([file.size, *map(details.get, _VERSION_DETAILS)])
+        return file
 
     @contextmanager
     def _reading(self, kind: type[UserError], what: str) -> Iterator[None]:
         try:
             yield
+        except FileChanged:
+            raise
         except Exception as error:  # each fsspec backend has its own errors
-            raise kind(
+            self._check_unchanged()
+            raise (Unreachable if kind is BadRow and is_outage(error) else kind)(
                 f"{what} cannot be read as parquet ({error}): check that the file is whole and within reach, "
                 "or convert it with vlm_rl.data_prep.table"
             ) from error
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        """A remote file is checked whenever it is opened. A small one may be written again with the same bytes."""
+        if not self._local:
+            return
+        try:
+            status = os.stat(self._path)
+            if (stamp := (status.st_size, status.st_mtime_ns)) != self._stamp:
+                self._check_version((checksum(Path(self._path)),) if status.st_size <= _BLOCK else stamp)
+                self._stamp = stamp
+        except OSError:
+            self._check_version("missing")
+
+    def _check_version(self, version: object) -> None:
+        self._version = self._version or version
+        if version != self._version:
+            raise FileChanged(
+                f"{self.name} has changed since the run opened it. Put back the rows that it had, and the same "
+                "command resumes; to train on the new ones, start from this run with model.path and a new output_dir."
+            )
 
     def _batches(self, group: int, batch_bytes: int) -> Iterator[pa.RecordBatch]:
         info = self._metadata.row_group(group)

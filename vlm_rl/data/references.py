@@ -5,15 +5,15 @@ import os
 import re
 import time
 from collections.abc import Mapping
-from http.client import HTTPException, IncompleteRead
 from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import quote, unquote_to_bytes
-from urllib.request import Request, urlopen
+from urllib.parse import unquote_to_bytes
 
+import httpx
 from fsspec.core import url_to_fs
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_chain, wait_fixed
 
-from vlm_rl.errors import BadRow
+from vlm_rl.errors import BadRow, Unreachable
+from vlm_rl.utils.http import http_client, is_transient
 
 MAX_BYTES = 256 * 2**20
 HTTP_TIMEOUT = 20.0  # seconds of silence
@@ -59,10 +59,16 @@ def read_image_bytes(reference: Any, base: str = "") -> bytes:
         raise BadRow(f"{describe(reference)} is larger than {MAX_BYTES >> 20} MB: scale it down") from None
     except Exception as error:  # each fsspec backend has its own errors
         reason = str(error) or type(error).__name__
-        raise BadRow(f"{describe(reference)} cannot be read ({reason}): correct the reference or access") from error
+        kind = Unreachable if is_outage(error) else BadRow
+        raise kind(f"{describe(reference)} cannot be read ({reason}): correct the reference or access") from error
     if not data:
         raise BadRow(f"{describe(reference)} is empty: replace it")
     return data
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Whether a server, and not what was asked of it, is at fault. Object stores wrap such errors in their own."""
+    return error is not None and (is_transient(error) or is_outage(error.__cause__ or error.__context__))
 
 
 class _TooLarge(Exception):
@@ -102,34 +108,28 @@ def _from_base64(text: str) -> bytes:
 
 
 def _download(url: str) -> bytes:
-    for pause in HTTP_PAUSES:
-        try:
-            return _download_once(url)
-        except (OSError, HTTPException) as error:
-            refused = isinstance(error, HTTPError) and error.code < 500 and error.code not in (408, 429)
-            if refused or isinstance(error, FileNotFoundError):
-                raise
-        time.sleep(pause)
-    return _download_once(url)
+    retrying = Retrying(
+        retry=retry_if_exception(is_transient),
+        wait=wait_chain(*map(wait_fixed, (*HTTP_PAUSES, 0))),
+        stop=stop_after_attempt(len(HTTP_PAUSES) + 1),
+        reraise=True,
+    )
+    return retrying(_download_once, url)
 
 
 def _download_once(url: str) -> bytes:
-    request = Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers={"User-Agent": "vlm_rl"})
-    deadline = time.monotonic() + HTTP_DEADLINE
-    data = bytearray()
-    try:
-        with urlopen(request, timeout=HTTP_TIMEOUT) as response:
-            _check_size(getattr(response, "length", None))
-            while chunk := response.read1(2**20):
-                data += chunk
-                _check_size(len(data))
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"still downloading after {HTTP_DEADLINE:g} s")
-            if getattr(response, "length", None):
-                raise IncompleteRead(bytes(data), response.length)
-    except HTTPError as error:
-        error.close()
-        if error.code == 404:
-            raise FileNotFoundError(url) from error
-        raise
+    deadline, data = time.monotonic() + HTTP_DEADLINE, bytearray()
+    uncompressed = {"Accept-Encoding": "identity"}
+    with http_client().stream("GET", url, headers=uncompressed, timeout=HTTP_TIMEOUT) as response:
+        if response.status_code == 404:
+            raise FileNotFoundError(url)
+        if not response.is_success:
+            status = f"HTTP Error {response.status_code}: {response.reason_phrase}"
+            raise httpx.HTTPStatusError(status, request=response.request, response=response)
+        _check_size(int(response.headers.get("Content-Length", 0)))
+        for chunk in response.iter_bytes():
+            data += chunk
+            _check_size(len(data))
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"still downloading after {HTTP_DEADLINE:g} s")
     return bytes(data)

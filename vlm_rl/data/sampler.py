@@ -1,17 +1,23 @@
 """The order of training tasks. It follows from the seed and two counters an env, so resuming is exact."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from vlm_rl.data.bad_rows import OutageWatch, refusal
 from vlm_rl.data.dataset import Dataset
+from vlm_rl.data.prefetch import Prefetcher
 from vlm_rl.data.router import Route, Router
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.settings import DataSettings
 from vlm_rl.types import Row, Stage, Task
+from vlm_rl.utils.collectives import ALONE, Peers, world
 from vlm_rl.utils.seeds import derive_seed
+from vlm_rl.utils.signals import raise_if_stop_requested
+
+Priority = Callable[[int], float]
 
 STATE_VERSION = 1
 MAX_TRIES = 1000  # rows in a row that are bad, or that `priority` turns down
@@ -71,52 +77,40 @@ class TaskSampler:
         self._tasks = dict.fromkeys(self._orders, 0)  # handed out
         self._positions = dict.fromkeys(self._orders, 0)  # in each order: also counts the rows passed over
         self._bad_rows: set[int] = set()
+        self._loader = Prefetcher(dataset.row_or_fault)
 
     @property
     def skipped(self) -> int:
         """How many different rows have been skipped."""
         return len(self._bad_rows)
 
-    def draw(self, count: int, stage: Stage, priority: Callable[[int], float] | None = None) -> list[Task]:
-        """The next `count` tasks. `priority(index)`, in (0, 1], is the chance that a row is taken when its turn comes.
+    def draw_share(self, count: int, stage: Stage, priority: Priority | None = None) -> dict[int, Task]:
+        """This rank's of the next `count` tasks, by slot. Every rank calls it, and loads and checks only its own.
 
-        A draw that raises does not move the sampler, so a checkpoint saved after it repeats the same draw.
+        `priority(index)`, in (0, 1], is the chance that a row is taken when its turn comes. A draw that raises does
+        not move the sampler, so a checkpoint saved after it repeats the same draw.
         """
-        first = sum(self._tasks.values())
-        counts, positions = dict(self._tasks), dict(self._positions)
-        envs = []
-        for _ in range(count):  # the env that is furthest behind its share
-            envs.append(min(self.router.routes, key=lambda route: (counts[route.env] + 0.5) / route.weight).env)
-            counts[envs[-1]] += 1
-        tasks: dict[int, Task] = {}
-        bad_streaks: dict[str, set[int]] = {env: set() for env in envs}
-        while slots := [slot for slot in range(count) if slot not in tasks]:
-            indexes = [self._next_index(envs[slot], positions, priority) for slot in slots]
-            for slot, index, row in zip(slots, indexes, self._dataset.rows(indexes), strict=True):
-                env = envs[slot]
-                task = self._checked(row, stage, derive_seed(self._seed, "task", first + slot), running=True)
-                if isinstance(task, Task):
-                    tasks[slot] = task
-                    bad_streaks[env].clear()
-                    continue
-                if self._settings.on_bad_row == "error":
-                    raise BadRow(f"{task}\nMend the row, or set data.on_bad_row=skip.") from task
-                self._skip(index, task)
-                bad_streaks[env].add(index)
-                if len(bad_streaks[env]) >= min(self._orders[env].size, MAX_TRIES):
-                    raise BadRow(
-                        f"{self._dataset.key}: all {len(bad_streaks[env])} rows tried for env {env!r} are bad, "
-                        f"so there is nothing to train on. The last: {task}"
-                    )
-        self._tasks, self._positions = counts, positions
-        return [tasks[slot] for slot in range(count)]
+        return self._draw(count, stage, priority, world())
 
-    def check_sample(self) -> int:
+    def prefetch(self, count: int, priority: Priority | None = None) -> None:
+        """Start loading the rows that the next `draw_share` will want, unless priorities change before it."""
+        positions = dict(self._positions)
+        indexes = [self._next_index(env, positions, priority) for env in self._next_envs(count)]
+        self._loader.prefetch([indexes[slot] for slot in world().share(count)])
+
+    def close(self) -> None:
+        self._loader.close()
+
+    def check_sample(self, peers: Peers = ALONE) -> int:
         """Check `data.check_rows` rows without decoding their images, and return how many were checked."""
         indexes = self._dataset.spread(self._settings.check_rows)
-        results = (self._checked(row, _FULL_TASK, self._seed) for row in self._dataset.rows(indexes, pixels=False))
-        # Only the text is kept: a traceback would hold on to the image's bytes.
-        bad = {index: str(result) for index, result in zip(indexes, results, strict=True) if isinstance(result, BadRow)}
+
+        def faults(own: list[int]) -> Iterator[tuple[int, str]]:
+            for index, row in zip(own, self._dataset.rows(own, pixels=False), strict=True):
+                if isinstance(result := self._checked(row, _FULL_TASK, self._seed), BadRow):
+                    yield index, str(result)  # a traceback would hold on to the image's bytes
+
+        bad = dict(peers.map(faults, indexes))
         all_bad = len(bad) == len(indexes) >= min(len(self._dataset), 32)
         if all_bad or (bad and self._settings.on_bad_row == "error"):
             lines = list(bad.values())
@@ -124,19 +118,23 @@ class TaskSampler:
             raise BadRow(
                 f"{self._dataset.key}: {len(bad)} of the {len(indexes)} rows checked are bad:\n  "
                 + "\n  ".join(lines[:shown] + [f"and {len(lines) - shown} more"] * (len(lines) > shown))
-                + ("" if all_bad else "\nMend them, or set data.on_bad_row=skip.")
+                + ("" if all_bad else "\nFix them, or set data.on_bad_row=skip.")
             )
         for index, message in bad.items():
             self._skip(index, message)
         return len(indexes)
 
-    def check_stage(self, stage: Stage) -> None:
+    def check_stage(self, stage: Stage, peers: Peers = ALONE) -> None:
         """Open a few rows of each env at `stage`, so that a mistake in its parameters does not wait for it."""
+
+        def faults(own: list[int]) -> Iterator[str | None]:
+            for row in self._dataset.rows(own, pixels=False):
+                if isinstance(self._checked(row, _FULL_TASK, self._seed), Task):
+                    yield None if isinstance(result := self._checked(row, stage, self._seed), Task) else str(result)
+
         for order in self._orders.values():
-            rows = self._dataset.rows([order[position] for position in range(min(order.size, 4))], pixels=False)
-            good = [row for row in rows if isinstance(self._checked(row, _FULL_TASK, self._seed), Task)]
-            results = [self._checked(row, stage, self._seed) for row in good]
-            if results and not any(isinstance(result, Task) for result in results):
+            results = peers.map(faults, [order[position] for position in range(min(order.size, 4))])
+            if results and all(results):
                 raise UserError(f"curriculum.stages.{stage.index} ({stage.name}) fails, as on {results[0]}")
 
     def state_dict(self) -> dict[str, Any]:
@@ -158,7 +156,62 @@ class TaskSampler:
         self._tasks, self._positions = dict(state["tasks"]), dict(state["positions"])
         self._bad_rows |= set(state["bad_rows"])
 
-    def _next_index(self, env: str, positions: dict[str, int], priority: Callable[[int], float] | None) -> int:
+    def _draw(self, count: int, stage: Stage, priority: Priority | None, peers: Peers) -> dict[int, Task]:
+        """In rounds: each slot that is still open takes its env's next row, and ranks tell each other the bad ones."""
+        envs, positions, own = self._next_envs(count), dict(self._positions), peers.share(count)
+        tasks: dict[int, Task] = {}
+        skipped: dict[int, BadRow] = {}
+        bad_streaks: dict[str, set[int]] = {env: set() for env in envs}
+        slots, outage = list(range(count)), OutageWatch()
+        while slots:
+            indexes = {slot: self._next_index(envs[slot], positions, priority) for slot in slots}
+            with peers.shared_errors():
+                found = self._load({slot: indexes[slot] for slot in slots if slot in own}, stage)
+            tasks |= {slot: task for slot, task in found.items() if isinstance(task, Task)}
+            faults = dict(peers.concatenate(item for item in found.items() if isinstance(item[1], BadRow)))
+            with peers.shared_errors():
+                for slot, index in indexes.items():
+                    outage.note(fault := faults.get(slot))
+                    streak = bad_streaks[envs[slot]]
+                    if isinstance(fault, BadRow):
+                        skipped[index] = fault
+                        streak.add(index)
+                        self._refuse_unless_skipped(fault, envs[slot], len(streak))
+                    else:
+                        streak.clear()
+            slots = sorted(faults)
+        for index, fault in skipped.items():
+            self._skip(index, fault)
+        self._tasks = {env: done + envs.count(env) for env, done in self._tasks.items()}
+        self._positions = positions
+        return dict(sorted(tasks.items()))
+
+    def _load(self, indexes: Mapping[int, int], stage: Stage) -> dict[int, Task | BadRow]:
+        first, found, outage = sum(self._tasks.values()), dict[int, Task | BadRow](), OutageWatch()
+        for slot, row in zip(indexes, self._loader.take(list(indexes.values())), strict=True):
+            raise_if_stop_requested()
+            outage.note(row)  # without waiting for the rest of a large batch to fail
+            found[slot] = self._checked(row, stage, derive_seed(self._seed, "task", first + slot), running=True)
+        return found
+
+    def _refuse_unless_skipped(self, fault: BadRow, env: str, streak: int) -> None:
+        if self._settings.on_bad_row == "error":
+            raise refusal(fault) from fault
+        if streak >= min(self._orders[env].size, MAX_TRIES):
+            raise BadRow(
+                f"{self._dataset.key}: all {streak} rows tried for env {env!r} are bad, "
+                f"so there is nothing to train on. The last: {fault}"
+            )
+
+    def _next_envs(self, count: int) -> list[str]:
+        """Each slot goes to the env that is furthest behind its share."""
+        counts, envs = dict(self._tasks), []
+        for _ in range(count):
+            envs.append(min(self.router.routes, key=lambda route: (counts[route.env] + 0.5) / route.weight).env)
+            counts[envs[-1]] += 1
+        return envs
+
+    def _next_index(self, env: str, positions: dict[str, int], priority: Priority | None) -> int:
         for _ in range(MAX_TRIES):
             index = self._orders[env][positions[env]]
             positions[env] += 1
@@ -173,10 +226,10 @@ class TaskSampler:
         try:
             self._check(task)
         except BadRow as error:
-            # Such a fault may be one rank's alone, so it must not change what is drawn.
+            # Such a fault may pass, so it must not change what is drawn.
             if not (running and isinstance(error, EnvFault)):
                 return BadRow(f"{self._dataset.locate(row.index)}: {error}")
-            log.warning(f"{self._dataset.locate(row.index)}: {error}")
+            log.warning(f"{self._dataset.locate(row.index)}: {error}", extra={"own_rank": True})
         return task
 
     def _skip(self, index: int, reason: BadRow | str) -> None:

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import PIL
+from filelock import FileLock
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 
@@ -69,9 +70,12 @@ def _drawn_file(source: str, key: str) -> Path:
             raise
         known = ", ".join(sorted(file.parent.name for file in _PACKAGE.glob("envs/*/drawn.py")))
         raise UserError(f"{key}: there is no drawn set called {name!r}: choose from {known}") from None
-    log.info(f"Drawing {rows} synthetic rows into {path}")
     try:
-        write_parquet(module.draw(split, int(rows)), path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.parent.with_name("drawn.lock")):  # another rank or job may be reading it by now
+            if not path.exists():
+                log.info(f"Drawing {rows} synthetic rows into {path}")
+                write_parquet(module.draw(split, int(rows)), path)
     except OSError as error:
         raise UserError(f"{key}: cannot write {path} ({error}): set VLM_RL_CACHE to a writable folder") from error
     return path

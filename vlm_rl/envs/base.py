@@ -1,11 +1,13 @@
 """The env seam. As it stands it is a single-turn env: show the row's prompt, and score the reply."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 from PIL import Image
 
+from vlm_rl.envs.judge import Judge
 from vlm_rl.envs.rewards import GroundTruths, Rewards, RewardsConfig
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.types import Group, Message, Metrics, Observation, Reply, Row, Task, Transition
@@ -33,10 +35,15 @@ class BaseEnv:
         reward, info = self.rewards(reply, state)
         return Transition(state, (), reward, True, info)
 
-    @property
+    @cached_property
     def concurrency(self) -> int:
-        """How many `step` calls may run at once, in threads."""
+        """How many `step` calls may run at once, in threads. A subclass may set it."""
         return self.rewards.concurrency
+
+    @cached_property
+    def costly(self) -> bool:
+        """Whether each `step` is paid for, as with a judge, so that controls spare it. A subclass may set it."""
+        return self.rewards.costly or any(isinstance(value, Judge) for value in vars(self).values())
 
     def prepare(self, ground_truths: GroundTruths, evaluation: bool) -> None:
         """Called before any episode: once for `data.train`, and once, with `evaluation` set, for `data.val`.

@@ -6,17 +6,16 @@ import json
 import os
 import re
 import threading
-import time
-from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
 
+import httpx
 from PIL.Image import Image
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
 from vlm_rl.envs.options import require_number, require_text
 from vlm_rl.errors import UserError
 from vlm_rl.types import Reply, Task
+from vlm_rl.utils.http import http_client, is_transient
 
 _RUBRIC = "Judge how correct and complete the reply is, given the images, the prompt and any reference."
 _PROTOCOL = (
@@ -26,10 +25,13 @@ _PROTOCOL = (
 _CLOSING_SCORE = re.compile(r"(?:^|score\W{1,6})(?<!-)(\d+(?:\.\d+)?)(?: ?/ ?10)?[*. ]*$", re.IGNORECASE)
 _MAX_IMAGE_SIDE = 1024
 _MAX_WAIT = 60.0
+_BAD_ANSWERS = (ValueError, LookupError, TypeError)
 
 
 class Judge:
     """Asks for a score from 0 to 10, and returns a tenth of it."""
+
+    costly = True
 
     def __init__(
         self,
@@ -61,25 +63,27 @@ class Judge:
         self._slots = threading.Semaphore(concurrency)
 
     def __call__(self, reply: Reply, task: Task) -> float:
-        body = json.dumps(self._request_body(reply, task)).encode()
-        for attempt in range(self._retries + 1):
-            wait = self._backoff * 2**attempt
-            try:
-                return _read_score(self._ask(body))
-            except HTTPError as error:
-                with error:
-                    failure = f"HTTP {error.code} {error.read(2000).decode(errors='replace')}"
-                if error.code < 500 and error.code not in (408, 429):
-                    break
-                if (asked := error.headers.get("Retry-After", "")).isdigit():
-                    wait = float(asked)
-            except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
-                failure = f"{type(error).__name__}: {error}"
-            if attempt < self._retries:
-                time.sleep(min(wait, _MAX_WAIT))
+        retrying = Retrying(
+            retry=retry_if_exception(_may_pass),
+            wait=self._wait,
+            stop=stop_after_attempt(self._retries + 1),
+            reraise=True,
+        )
+        try:
+            return retrying(self._ask, json.dumps(self._request_body(reply, task)).encode())
+        except httpx.HTTPStatusError as error:
+            failure = f"HTTP {error.response.status_code} {error.response.text[:2000]}"
+        except (httpx.HTTPError, *_BAD_ANSWERS) as error:
+            failure = f"{type(error).__name__}: {error}"
         if key := self._key():
             failure = failure.replace(key, "[key]")  # some servers quote it, and errors are logged
-        raise UserError(f"the judge at {self._url} failed on attempt {attempt + 1}: {failure:.300}")
+        attempt = retrying.statistics["attempt_number"]
+        raise UserError(f"the judge at {self._url} failed on attempt {attempt}: {failure:.300}")
+
+    def _wait(self, state: RetryCallState) -> float:
+        error = state.outcome and state.outcome.exception()
+        asked = error.response.headers.get("Retry-After", "") if isinstance(error, httpx.HTTPStatusError) else ""
+        return min(float(asked) if asked.isdigit() else self._backoff * 2 ** (state.attempt_number - 1), _MAX_WAIT)
 
     def _key(self) -> str:
         return os.environ[self._api_key_env].strip() if self._api_key_env else ""
@@ -94,12 +98,17 @@ class Judge:
         messages = [{"role": "system", "content": f"{self._rubric}\n{_PROTOCOL}"}, {"role": "user", "content": content}]
         return {"model": self._model, "messages": messages, "temperature": 0}
 
-    def _ask(self, body: bytes) -> str:
-        request = Request(self._url, body, {"Content-Type": "application/json"})
-        if key := self._key():
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        with self._slots, urlopen(request, timeout=self._timeout) as response:
-            return json.load(response)["choices"][0]["message"]["content"] or ""
+    def _ask(self, body: bytes) -> float:
+        headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {self._key()}"} if self._key() else {}
+        )
+        with self._slots:
+            response = http_client().post(self._url, content=body, headers=headers, timeout=self._timeout)
+        return _read_score(response.raise_for_status().json()["choices"][0]["message"]["content"] or "")
+
+
+def _may_pass(error: BaseException) -> bool:
+    return is_transient(error) or isinstance(error, _BAD_ANSWERS)
 
 
 def _read_score(verdict: str) -> float:

@@ -65,6 +65,10 @@ class Rewards:
     def concurrency(self) -> int:
         return max((getattr(part.score, "concurrency", 1) for part in self._parts), default=1)
 
+    @property
+    def costly(self) -> bool:
+        return any(getattr(part.score, "costly", False) for part in self._parts if not part.train_only)
+
     def prepare(self, ground_truths: GroundTruths, evaluation: bool) -> None:
         for part in self._parts:
             if hasattr(part.score, "prepare") and not (part.train_only and evaluation):

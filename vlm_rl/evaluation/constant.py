@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -17,6 +17,7 @@ from vlm_rl.tracking.console import notify
 from vlm_rl.tracking.files import plain
 from vlm_rl.tracking.metrics import rewards_of
 from vlm_rl.types import Group, Task
+from vlm_rl.utils.collectives import ALONE, Peers
 
 LABELS_TRIED = 16
 SCREENING_ROWS = 200
@@ -33,10 +34,15 @@ class ConstantAnswers:
     """Tries the commonest labels, as the env would say them, and the model's commonest replies."""
 
     def __init__(
-        self, envs: Mapping[str, BaseEnv], tasks_of: Callable[[Sequence[int]], Iterable[Task]], labels: int | None
+        self,
+        envs: Mapping[str, BaseEnv],
+        tasks_of: Callable[[Sequence[int]], Iterable[Task]],
+        labels: int | None,
+        peers: Peers = ALONE,
     ) -> None:
         self._envs, self._tasks_of, self._labels = envs, tasks_of, LABELS_TRIED if labels is None else labels
-        if labels is None and any(env.concurrency > 1 for env in envs.values()):
+        self._peers = peers
+        if labels is None and any(env.costly for env in envs.values()):
             self._labels = 0
             notify(
                 f"no constant answers are tried, to spare the judge: eval.constant_answers={LABELS_TRIED} tries some"
@@ -68,10 +74,14 @@ class ConstantAnswers:
 
     def _find_best_label(self, env: str, rows: Sequence[int]) -> tuple[dict[str, list[Group]], list[str]]:
         """The winner's episodes, and every reply tried."""
-        few, ideal = rows[:: math.ceil(len(rows) / SCREENING_ROWS)], []
-        for task in self._tasks_of(few):
-            with suppress(Exception):  # an env need not have demonstrations
-                ideal.append(within_limit(self._envs[env], partial(self._envs[env].demonstrate, task))[-1])
+
+        def demonstrated(own: list[int]) -> Iterator[str]:
+            for task in self._tasks_of(own):
+                with suppress(Exception):  # an env need not have demonstrations
+                    yield within_limit(self._envs[env], partial(self._envs[env].demonstrate, task))[-1]
+
+        few = rows[:: math.ceil(len(rows) / SCREENING_ROWS)]
+        ideal = self._peers.map(demonstrated, few)
         # By lines, so that among places that each occur once, those in the commonest country come first.
         lines = Counter(line for reply in ideal for line in reply.splitlines())
         tried = sorted(dict.fromkeys(ideal), key=lambda reply: -sum(map(lines.__getitem__, reply.splitlines())))
@@ -82,13 +92,16 @@ class ConstantAnswers:
         return {reply: played[reply] for reply in _ranked(played)[:1]}, tried
 
     def _play(self, name: str, replies: Sequence[str], rows: Sequence[int]) -> dict[str, list[Group]]:
-        env, played = self._envs[name], {reply: list[Group]() for reply in replies}
-        with ThreadPoolExecutor(env.concurrency) as pool:
-            for task in self._tasks_of(rows if replies else ()):
-                groups = (pool.map if env.concurrency > 1 else map)(partial(replay, env, task), zip(replies))
-                for reply, group in zip(replies, groups, strict=True):
-                    played[reply].append(without_images_and_tokens(group))
-        return played
+        env = self._envs[name]
+
+        def play(own: list[int]) -> Iterator[list[Group]]:
+            with ThreadPoolExecutor(env.concurrency) as pool:
+                for task in self._tasks_of(own):
+                    groups = (pool.map if env.concurrency > 1 else map)(partial(replay, env, task), zip(replies))
+                    yield list(map(without_images_and_tokens, groups))
+
+        by_row = self._peers.map(play, rows if replies else ())
+        return {reply: [groups[number] for groups in by_row] for number, reply in enumerate(replies)}
 
 
 def last_replies(groups: Iterable[Group]) -> Counter[str]:

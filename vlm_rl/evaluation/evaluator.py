@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import random
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from vlm_rl.data.bad_rows import OutageWatch, refusal
 from vlm_rl.envs.base import BaseEnv
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation.constant import ConstantAnswers, last_replies
@@ -25,9 +26,10 @@ from vlm_rl.evaluation.shuffled import Shown, choose_donors, image_digest, with_
 from vlm_rl.evaluation.verdict import verdict
 from vlm_rl.tracking.console import Progress, notify
 from vlm_rl.tracking.episodes import category_of, episode_rows, thumbnails_of
-from vlm_rl.tracking.files import plain
+from vlm_rl.tracking.files import Record, plain
 from vlm_rl.tracking.metrics import reward_of, rewards_of
 from vlm_rl.types import Episode, Group, Prompt, Reply, Row, Task, Turn
+from vlm_rl.utils.collectives import ALONE, Peers
 from vlm_rl.utils.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -35,15 +37,20 @@ if TYPE_CHECKING:
     from vlm_rl.data.router import Router
     from vlm_rl.settings import EvalSettings
 
+Item = TypeVar("Item")
 Play = Callable[..., list[Group]]
 Gather = Callable[[BadRow | None], list[BadRow | None]]
 
-CHUNK_ROWS = 32  # rows whose images are in memory at once
+CHUNK_ROWS = 32  # the fewest that a rank plays at once
 THUMBNAIL_ROWS = 64
 
 
 class Evaluator:
-    """Across ranks, every one makes the same calls, and `gather` gives each the values of all."""
+    """Each of `peers` makes the same calls, and loads and plays its own rows, `batch_rows` or more at a time.
+
+    All get the results, and the first alone the episodes. Ranks that are not `peers`, and so each play every row,
+    agree on the bad ones through `gather`.
+    """
 
     def __init__(
         self,
@@ -55,13 +62,16 @@ class Evaluator:
         seed: int,
         check: Callable[[Task], None],
         gather: Gather | None = None,
+        peers: Peers = ALONE,
+        batch_rows: int = 0,
     ) -> None:
         self._dataset, self._router, self._envs, self._check = dataset, router, envs, check
         self._settings, self._on_bad_row, self._seed = settings, on_bad_row, seed
-        self._gather = gather or (lambda own: [own])
-        self._constants = ConstantAnswers(envs, self._played_tasks, settings.constant_answers)
-        _check_fields(dataset, settings.breakdowns or [])
+        self._gather, self._peers, self._batch_rows = gather or (lambda own: [own]), peers, batch_rows
+        self._constants = ConstantAnswers(envs, self._played_tasks, settings.constant_answers, peers)
+        _check_fields(dataset, settings.breakdowns or [], peers)
         self._reported: set[int] = set()
+        self._outage = OutageWatch()
         self._indices: Sequence[int] = range(len(dataset))
         if 0 <= (count := settings.num_episodes) < len(dataset):
             self._indices = sorted(random.Random(derive_seed(seed, "eval")).sample(self._indices, count))
@@ -75,16 +85,18 @@ class Evaluator:
             play = partial(play, group_size=self._settings.samples_per_row)
         shown: dict[int, Shown] = {}
 
-        def tasks() -> Iterator[Task]:
-            for task in filter(None, self._tasks(self._indices)):
-                if shuffled_images:
-                    shown[task.row.index] = Shown(task.env, tuple(map(image_digest, task.row.images)))
-                yield task
+        def play_batch(indices: Sequence[int]) -> list[Group]:
+            tasks = list(filter(None, self._own_tasks(indices)))
+            if shuffled_images:
+                own = ((task.row.index, Shown(task.env, tuple(map(image_digest, task.row.images)))) for task in tasks)
+                shown.update(self._peers.concatenate(own))
+            return self._play(play, tasks)
 
-        evaluation, groups = self._collect("evaluating", _in_chunks(play, tasks()), len(self._indices))
+        evaluation, groups = self._collect("evaluating", play_batch, self._indices)
         evaluation.results["skipped_rows"] = len(self._indices) - len(groups)
-        if self._indices and not groups:
-            raise UserError("every row chosen from data.val is bad: mend the rows named above")
+        with self._peers.shared_errors():
+            if self._indices and not groups:
+                raise UserError("every row chosen from data.val is bad: fix the rows named above")
         if shuffled_images and (control := self._play_control(play, shown)):
             evaluation.control, evaluation.results["shuffled_images"] = control, control.results
         return self._judged(evaluation, groups)
@@ -94,7 +106,7 @@ class Evaluator:
         lines = read_replies(Path(path).expanduser(), len(self._dataset))
         if self._settings.num_episodes != -1:
             notify(f"eval.num_episodes does not apply to eval.replies: all {len(lines)} replies are scored")
-        evaluation, groups = self._collect("scoring", self._replay_all(lines), len(lines))
+        evaluation, groups = self._collect("scoring", self._replay_all, lines)
         if unfinished := evaluation.results["truncated"]:
             notify(
                 f"{unfinished} of the episodes wanted another turn, so they keep their reward so far and count as "
@@ -115,26 +127,37 @@ class Evaluator:
             results["constant_answer"] = figures(self._envs, best.groups) | {"reply": best.reply, "tried": best.tried}
             scores = row_scores(row for group in best.groups for row in episode_rows(group, 0))
             compared["constant_answer"] = minus(own, scores)
-        results["differences"] = differences(**compared)
+        results["differences"] = self._peers.all_gather(differences(**compared))[0]  # it needs the episodes
         results["verdict"] = verdict(results)
         return evaluation
 
-    def _tasks(self, indices: Sequence[int]) -> Iterator[Task | None]:
-        """None stands for a bad row that is skipped. A download may fail on one rank alone: the row is bad on all."""
-        for index, task in zip(indices, map(self._checked, self._dataset.rows(indices)), strict=True):
-            fault = next(filter(None, self._gather(task if isinstance(task, BadRow) else None)), None)
-            if fault and self._on_bad_row != "skip":
-                raise BadRow(f"{fault}\nMend the row, or set data.on_bad_row=skip.")
+    def _own_tasks(self, indices: Sequence[int]) -> list[Task | None]:
+        """This rank's share. None stands for a bad row that is skipped."""
+        own, found = [indices[place] for place in self._peers.share(len(indices))], []
+        with self._peers.shared_errors():
+            for task in map(self._checked, self._dataset.rows(own)):
+                found.append(next(filter(None, self._gather(task if isinstance(task, BadRow) else None)), task))
+        faults = self._peers.concatenate(task if isinstance(task, BadRow) else None for task in found)
+        with self._peers.shared_errors():
+            for fault in faults:
+                if fault and self._on_bad_row != "skip":
+                    raise refusal(fault)
+                self._outage.note(fault)
+        for index, fault in zip(indices, faults, strict=True):
             if fault and index not in self._reported:
                 self._reported.add(index)
                 notify(f"Evaluation skips {fault}")
-            yield task if isinstance(task, Task) and not fault else None
+        return [task if isinstance(task, Task) else None for task in found]
+
+    def _play(self, play: Play, tasks: list[Task]) -> list[Group]:
+        """A rank with no task still takes part, if another has one."""
+        return play(tasks) if any(self._peers.all_gather(bool(tasks))) else []
 
     def _played_tasks(self, indices: Sequence[int]) -> Iterator[Task]:
-        """Rows that have loaded before. Each rank scores constant answers alone, so a fault must not stop one."""
+        """Rows that have loaded before. A fault now costs only the control that row."""
         for task in map(self._checked, self._dataset.rows(indices)):
             if isinstance(task, BadRow):
-                notify(f"The constant answers skip {task}")
+                notify(f"The constant answers skip {task}", own_rank=True)
             else:
                 yield task
 
@@ -150,32 +173,46 @@ class Evaluator:
         return task
 
     def _collect(
-        self, label: str, chunks: Iterable[list[Group]], total: int, donors: Mapping[int, int] | None = None
+        self,
+        label: str,
+        play_batch: Callable[[Sequence[Item]], list[Group]],
+        items: Sequence[Item],
+        donors: Mapping[int, int] | None = None,
     ) -> tuple[Evaluation, list[Group]]:
+        """`play_batch` gives this rank's groups for some of the `items`."""
         evaluation, kept, times_seen = Evaluation({}), list[Group](), Counter[int]()
         reward_sum, scored = 0.0, 0
-        with closing(Progress(label, total)) as progress:
-            for groups in chunks:
-                rows = []
-                for group in groups:
-                    slot, index = len(kept), group.task.row.index
-                    for row in episode_rows(group, slot):
-                        rows.append(row | {"sample": times_seen[index], "images_from": (donors or {}).get(index)})
-                        times_seen[index] += 1
-                    if slot % math.ceil(total / THUMBNAIL_ROWS) == 0:
-                        evaluation.thumbnails |= thumbnails_of([group])
-                    kept.append(without_images_and_tokens(group))
+        size = self._peers.size * max(CHUNK_ROWS, self._batch_rows, min(env.concurrency for env in self._envs.values()))
+        with closing(Progress(label, len(items))) as progress:
+            for start in range(0, len(items), size):
+                own = play_batch(items[start : start + size])
+                first = len(kept) + sum(self._peers.all_gather(len(own))[: self._peers.rank])
+                rows, thumbnails = self._records(dict(enumerate(own, first)), math.ceil(len(items) / THUMBNAIL_ROWS))
+                for row in rows:
+                    row |= {"sample": times_seen[row["index"]], "images_from": (donors or {}).get(row["index"])}
+                    times_seen[row["index"]] += 1
                 evaluation.episodes.add(rows)
+                evaluation.thumbnails |= thumbnails
+                kept += (groups := self._peers.concatenate(map(without_images_and_tokens, own)))
+                del own  # with its images, before the next ones load
                 rewards = rewards_of(episodes_of(groups))
                 reward_sum, scored = reward_sum + sum(rewards), scored + len(rewards)
                 progress.advance(len(kept), reward_sum / scored if scored else None)
         if failed := [episode for episode in episodes_of(kept) if reward_of(episode) is None]:
-            reason, played = failed[0].info.get("error", "no reason given"), times_seen.total()
+            reason, played = failed[0].info.get("error", "no reason given"), len(episodes_of(kept))
             notify(f"{len(failed)} of {played} episodes failed and are left out of the figures. The first: {reason}")
         evaluation.results = figures(self._envs, kept) | {"by_category": figures_by(category_of, self._envs, kept)}
         if len(self._envs) > 1:
             evaluation.results["by_env"] = figures_by(lambda group: group.task.env, self._envs, kept)
         return evaluation, kept
+
+    def _records(self, own: Mapping[int, Group], thumbnail_every: int) -> tuple[list[Record], dict[str, bytes]]:
+        """Every rank's rows and thumbnails, on the first."""
+        with self._peers.shared_errors():
+            rows = [row for slot, group in own.items() for row in episode_rows(group, slot)]
+            thumbnails = thumbnails_of(group for slot, group in own.items() if slot % thumbnail_every == 0)
+        parts = self._peers.gather((rows, thumbnails))
+        return [row for rows, _ in parts for row in rows], dict(ChainMap(*(thumbnails for _, thumbnails in parts)))
 
     def _play_control(self, play: Play, shown: Mapping[int, Shown]) -> Evaluation | None:
         donors = choose_donors(shown, derive_seed(self._seed, "shuffled images"))
@@ -183,13 +220,14 @@ class Evaluator:
             notify("no control with shuffled images: no two evaluated rows have different images")
             return None
 
-        def tasks() -> Iterator[Task]:
-            lenders = self._tasks([donors.get(index, index) for index in shown])
-            for task, lender in zip(self._tasks(list(shown)), lenders, strict=True):
-                if task and lender:
-                    yield self._with_images_of(lender.row, task)
+        def play_batch(indices: Sequence[int]) -> list[Group]:
+            tasks, lenders = self._own_tasks(indices), self._own_tasks([donors.get(index, index) for index in indices])
+            with self._peers.shared_errors():
+                pairs = zip(tasks, lenders, strict=True)
+                swapped = [self._with_images_of(lender.row, task) for task, lender in pairs if task and lender]
+            return self._play(play, swapped)
 
-        control, _ = self._collect("with images shuffled", _in_chunks(play, tasks()), len(shown), donors)
+        control, _ = self._collect("with images shuffled", play_batch, list(shown), donors)
         control.results["unchanged_rows"] = len(shown) - len(donors)
         return control
 
@@ -204,13 +242,12 @@ class Evaluator:
             return replace(task, row=with_images(task.row, resized))
         return swapped
 
-    def _replay_all(self, lines: Sequence[Line]) -> Iterator[list[Group]]:
+    def _replay_all(self, lines: Sequence[Line]) -> list[Group]:
         workers = min(env.concurrency for env in self._envs.values())
-        size = max(CHUNK_ROWS, workers)
-        with ThreadPoolExecutor(workers) as pool:
-            for chunk in (lines[start : start + size] for start in range(0, len(lines), size)):
-                tasks = list(self._tasks([line.row for line in chunk]))
-                yield list((pool.map if workers > 1 else map)(self._replay, tasks, chunk))
+        tasks = self._own_tasks([line.row for line in lines])
+        own = [lines[place] for place in self._peers.share(len(lines))]
+        with self._peers.shared_errors(), ThreadPoolExecutor(workers) as pool:
+            return list((pool.map if workers > 1 else map)(self._replay, tasks, own))
 
     def _replay(self, task: Task | None, line: Line) -> Group:
         if task is None:  # a failed episode keeps `episodes/` in step with the file
@@ -224,14 +261,11 @@ class Evaluator:
         return group
 
 
-def _in_chunks(play: Play, tasks: Iterator[Task]) -> Iterator[list[Group]]:
-    while chunk := list(islice(tasks, CHUNK_ROWS)):
-        yield play(chunk)
+def _check_fields(dataset: Dataset, fields: Sequence[str], peers: Peers) -> None:
+    def fields_in(own: list[int]) -> set[str]:
+        return {field for row in dataset.rows(own, pixels=False) if isinstance(row, Row) for field in row.extra_info}
 
-
-def _check_fields(dataset: Dataset, fields: Sequence[str]) -> None:
-    rows = dataset.rows(dataset.spread(CHUNK_ROWS if fields else 0), pixels=False)
-    known = {field for row in rows if isinstance(row, Row) for field in row.extra_info}
+    known = set(peers.map(fields_in, dataset.spread(CHUNK_ROWS if fields else 0)))
     if missing := [field for field in fields if field not in known]:
         raise UserError(
             f"eval.breakdowns: the extra_info of {dataset.name} has no {missing[0]!r}. "

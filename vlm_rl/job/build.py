@@ -1,6 +1,7 @@
 """Config to objects: the only module that names the concrete engines and backends."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
@@ -36,8 +37,9 @@ from vlm_rl.settings import LoraSettings, ModelSettings, Settings
 from vlm_rl.settings.algorithm import AlgorithmSettings
 from vlm_rl.trainer import Evaluate, Trainer
 from vlm_rl.types import Group, Stage, Task
-from vlm_rl.utils.collectives import all_gather, world_size
+from vlm_rl.utils.collectives import ALONE, Peers, world, world_size
 from vlm_rl.utils.seeds import derive_seed
+from vlm_rl.utils.signals import heed_stop_request
 
 log = logging.getLogger(__name__)
 
@@ -112,30 +114,32 @@ def task_check(tasks: Tasks, loader: ModelLoader, training: bool = False) -> Tas
     return tasks.check(loader.family.count_tokens, loader.family.context_length, training)
 
 
-def checked_sampler(settings: Settings, tasks: Tasks, dataset: Dataset, loader: ModelLoader) -> TaskSampler:
+def checked_sampler(
+    settings: Settings, tasks: Tasks, dataset: Dataset, loader: ModelLoader, peers: Peers = ALONE
+) -> TaskSampler:
     """A sampler whose data set has passed the check of a sample of its rows."""
     training = dataset.key == "data.train"
     data = settings.data if training else replace(settings.data, balance_by=None)
     router = Router(dataset, tasks.routes, allow_empty=not training)
     routes = [route for route in tasks.routes if len(router.route_rows(route.env))]
     sampler = TaskSampler(dataset, routes, data, settings.seed, task_check(tasks, loader, training))
-    sampler.check_sample()
+    sampler.check_sample(peers)
     if training:
-        check_stages(settings, sampler)
+        check_stages(settings, sampler, peers)
     return sampler
 
 
-def check_stages(settings: Settings, sampler: TaskSampler) -> None:
+def check_stages(settings: Settings, sampler: TaskSampler, peers: Peers = ALONE) -> None:
     """A mistake in a late stage's parameters must not wait for that stage."""
     for index, stage in enumerate(settings.curriculum.stages):
-        sampler.check_stage(Stage(index, stage.name, stage.params))
+        sampler.check_stage(Stage(index, stage.name, stage.params), peers)
 
 
 def build_evaluate(settings: Settings, tasks: Tasks, evaluator: Evaluator, policy: Policy, engine: Engine) -> Evaluate:
     sampling = replace(settings.sampling, temperature=settings.eval.temperature, top_k=0, top_p=1.0)
     rollout = Rollout(tasks.envs, policy.family, engine, sampling)
 
-    def evaluate(with_control: bool, before_batch: Callable[[], None] = lambda: None) -> Evaluation:
+    def evaluate(with_control: bool, before_batch: Callable[[], None] = heed_stop_request) -> Evaluation:
         def play(batch: list[Task], group_size: int = 1) -> list[Group]:
             before_batch()
             return rollout.play(batch, group_size)
@@ -152,9 +156,9 @@ def build_trainer(
     assert settings.output_dir
     run = Path(settings.output_dir)
     settings.rollout.check_installed()
-    sampler = checked_sampler(settings, tasks, train, loader)
+    sampler = checked_sampler(settings, tasks, train, loader, world())
     if val is not None:
-        checked_sampler(settings, tasks, val, loader)
+        checked_sampler(settings, tasks, val, loader, world())
     identity = _identity(settings, tasks.provenance_of(train), loader)
     checkpoints = Checkpoints(run, loader.source, identity, settings.trainer.keep_checkpoints)
     check_shared(run)
@@ -166,7 +170,10 @@ def build_trainer(
         )
 
     algorithm = Algorithm(_with_correction(settings), settings.sampling.max_new_tokens)
-    evaluator = None if val is None else tasks.evaluator(val, task_check(tasks, loader), all_gather)
+    evaluator = None
+    if val is not None:
+        batch_rows = _rows_that_fill_a_rank(settings, loader.device)
+        evaluator = tasks.evaluator(val, task_check(tasks, loader), peers=world(), batch_rows=batch_rows)
     backend = build_backend(loader, settings, algorithm.needs)
     engine = open_engine(backend.policy, loader, settings)
     rollout = Rollout(tasks.envs, loader.family, engine, settings.sampling)
@@ -185,7 +192,15 @@ def build_trainer(
     if resumed:
         log.info(f"Resuming from {resumed}")
         trainer.restore(resumed, state)
+        checkpoints.adopt()
     return trainer
+
+
+def _rows_that_fill_a_rank(settings: Settings, device: torch.device) -> int:
+    """As many as it has in a training step; on a GPU, as many replies."""
+    rows = settings.trainer.groups_per_batch / world_size()
+    replies_each = settings.algorithm.group_size / settings.eval.samples_per_row if device.type == "cuda" else 1
+    return math.ceil(rows * replies_each)
 
 
 def _with_correction(settings: Settings) -> AlgorithmSettings:

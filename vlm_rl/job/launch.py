@@ -7,8 +7,9 @@ import signal
 import sys
 import tempfile
 import traceback
+import warnings
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, redirect_stderr
+from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from vlm_rl.errors import Interrupted, UserError, explained_shortages
+from vlm_rl.errors import Interrupted, RankFailed, UserError, explained_shortages
 from vlm_rl.job.allocator import tune_allocator
 from vlm_rl.settings import Settings
 from vlm_rl.utils.background import in_background
@@ -26,10 +27,7 @@ Job = Callable[[Settings], Any]
 
 # Ranks wait for each other's rollouts and rewards, which can take long.
 _TIMEOUT = timedelta(hours=2)
-
-
-class RankFailed(Exception):
-    """Its message is the rank's traceback."""
+_LIBRARIES = ("torch", "transformers", "peft", "megatron")
 
 
 def under_torchrun() -> bool:
@@ -75,7 +73,7 @@ def _run_ranks(job: Job, settings: Settings, rendezvous: str) -> Any:
     try:
         for rank in range(settings.nproc):
             receiver, sender = context.Pipe(duplex=False)
-            arguments = (job, settings, rank, rendezvous, threads, dict(os.environ), sender)
+            arguments = (job, settings, rank, rendezvous, threads, dict(os.environ), sys.orig_argv, sender)
             process = context.Process(target=_started_rank, args=arguments)
             process.start()
             sender.close()
@@ -126,7 +124,14 @@ def _receive(receiver: Connection) -> Any:
 
 
 def _started_rank(
-    job: Job, settings: Settings, rank: int, rendezvous: str, threads: int, environment: dict[str, str], out: Connection
+    job: Job,
+    settings: Settings,
+    rank: int,
+    rendezvous: str,
+    threads: int,
+    environment: dict[str, str],
+    command: list[str],
+    out: Connection,
 ) -> None:
     import torch
 
@@ -134,6 +139,7 @@ def _started_rank(
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher passes Ctrl-C on as SIGTERM
     os.environ.clear()  # a fork server's is that of the first job
     os.environ.update(environment)
+    sys.orig_argv = command
     torch.set_num_threads(threads)
     logger = logging.getLogger("vlm_rl")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
@@ -141,7 +147,7 @@ def _started_rank(
     try:
         with explained_shortages():
             out.send(_as_rank(job, settings, rank, rendezvous))
-    except (UserError, Interrupted) as error:
+    except (UserError, Interrupted, RankFailed) as error:
         out.send(error)
         orphaned.result()
     except Exception:
@@ -171,13 +177,29 @@ def _as_rank(job: Job, settings: Settings, local_rank: int, rendezvous: str | No
     with ExitStack() as stack:
         if dist.get_world_size() == 1:  # the process goes on to other jobs, even after a failure
             stack.callback(dist.destroy_process_group)
-        if dist.get_rank():  # it would only repeat rank 0
-            logging.getLogger("vlm_rl").setLevel(logging.ERROR)
-            stack.enter_context(redirect_stderr(stack.enter_context(open(os.devnull, "w"))))
+        if dist.get_rank():
+            _say_only_own_news(dist.get_rank())
         result = job(settings)
     if dist.is_initialized():
         dist.destroy_process_group()
     return result
+
+
+def _say_only_own_news(rank: int) -> None:
+    """Most messages would only repeat rank 0's. Those from envs, and users' own, are about this rank's groups."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        record.msg = f"[rank {rank}] {record.msg}"
+        is_own = record.name.startswith("vlm_rl.envs") or hasattr(record, "own_rank")
+        return record.levelno >= (logging.WARNING if is_own else logging.ERROR)
+
+    logger = logging.getLogger("vlm_rl")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.handlers[0].addFilter(is_news)
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"  # read when it is imported
+    for library in _LIBRARIES:
+        logging.getLogger(library).setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", module=rf"{library}\b")
 
 
 def _uses_gpus(settings: Settings) -> bool:

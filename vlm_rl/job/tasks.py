@@ -18,6 +18,7 @@ from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation.evaluator import Evaluator, Gather
 from vlm_rl.settings import Settings
 from vlm_rl.types import Observation, Task, text_of
+from vlm_rl.utils.collectives import ALONE, Peers
 from vlm_rl.utils.targets import describe_error, instantiate
 
 log = logging.getLogger(__name__)
@@ -159,11 +160,18 @@ class Tasks:
         supervised = training and (settings.algorithm.name == "sft" or settings.trainer.sft_steps > 0)
         return TaskCheck(self.envs, count_tokens, min(settings.data.max_prompt_tokens, room), supervised)
 
-    def evaluator(self, dataset: Dataset, check: TaskCheck, gather: Gather | None = None) -> Evaluator:
+    def evaluator(
+        self,
+        dataset: Dataset,
+        check: TaskCheck,
+        gather: Gather | None = None,
+        peers: Peers = ALONE,
+        batch_rows: int = 0,
+    ) -> Evaluator:
         settings, router = self._settings, Router(dataset, self.routes, allow_empty=True)
         in_use = check if settings.eval.replies else check.unless_env_fails
-        on_bad_row = settings.data.on_bad_row
-        return Evaluator(dataset, router, self.envs, settings.eval, on_bad_row, settings.seed, in_use, gather)
+        on_bad_row, seed = settings.data.on_bad_row, settings.seed
+        return Evaluator(dataset, router, self.envs, settings.eval, on_bad_row, seed, in_use, gather, peers, batch_rows)
 
 
 def _ground_truths(dataset: Dataset, router: Router, env: str) -> Iterator[Any]:

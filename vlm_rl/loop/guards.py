@@ -2,29 +2,31 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from math import isfinite
 
 import torch
 
+from vlm_rl.algorithms.moments import pooled
 from vlm_rl.errors import LastingFault
 from vlm_rl.settings import TrainerSettings
-from vlm_rl.types import Group, Metrics
+from vlm_rl.types import Group, GroupSummary, Metrics
+from vlm_rl.utils.collectives import ALONE, Peers
 
 # Mean nats a token. Rounding alone stays well under these.
 PARITY_BOUNDS = {"float32": 1e-3, "bfloat16": 0.1}
 _STALE_BOUND = 1.0  # no sound update moves the policy this far
 
 
-def parity(groups: Sequence[Group], policy_version: int) -> Metrics:
+def parity(groups: Sequence[Group], policy_version: int, peers: Peers = ALONE) -> Metrics:
     """The gap between the sampler's and the trainer's log-probs. For an older policy's samples it includes the lag."""
     gaps: dict[str, list[torch.Tensor]] = defaultdict(list)
     for episode in (episode for group in groups for episode in group.episodes):
         if episode.logprobs and episode.targets and episode.targets.old_logprobs is not None:
             kind = "logprob" if episode.policy_version == policy_version else "stale"
-            gaps[kind].append(torch.tensor(episode.logprobs) - episode.targets.old_logprobs)
+            gaps[kind].append((torch.tensor(episode.logprobs) - episode.targets.old_logprobs).abs())
     metrics: Metrics = {}
-    for kind, parts in gaps.items():
-        gap = torch.cat(parts).abs()
-        metrics |= {f"parity/{kind}_mean_abs": float(gap.mean()), f"parity/{kind}_max_abs": float(gap.max())}
+    for kind, gap in pooled(peers, gaps).items():
+        metrics |= {f"parity/{kind}_mean_abs": gap.mean, f"parity/{kind}_max_abs": gap.high}
     return metrics
 
 
@@ -32,11 +34,29 @@ class Guards:
     """Stops the run when a fault lasts for `trainer.patience` steps in a row."""
 
     def __init__(self, settings: TrainerSettings, dtype: str) -> None:
-        self._patience, self._dtype = settings.patience, dtype
+        self._patience, self._dtype, self._max_growth = settings.patience, dtype, settings.max_weight_growth
         self._bound = PARITY_BOUNDS[dtype] if settings.parity_bound is None else settings.parity_bound
         self._streaks: Counter[str] = Counter()
 
-    def check(self, groups: Sequence[Group], metrics: Metrics) -> None:
+    @property
+    def suspicious(self) -> bool:
+        """Whether the latest step had a fault."""
+        return any(self._streaks.values())
+
+    def has_diverged(self, weight_growth: float) -> bool:
+        return self._max_growth is not None and not weight_growth <= self._max_growth
+
+    def check_weights(self, weight_growth: float, step: int) -> None:
+        """No later step undoes this fault, so it is given no patience."""
+        if self.has_diverged(weight_growth):
+            size = f"{weight_growth:.3g} times their size at the start" if isfinite(weight_growth) else "not finite"
+            raise LastingFault(
+                f"training has diverged: after step {step} the weights are {size}. They are kept as "
+                f"checkpoints/diverged_step_{step}. Lower optim.lr (or optim.critic_lr), and the same command resumes "
+                "from the newest sound checkpoint, if there is one. To accept it, raise trainer.max_weight_growth."
+            )
+
+    def check(self, groups: Sequence[Group | GroupSummary], metrics: Metrics) -> None:
         gap = metrics.get("parity/logprob_mean_abs", 0.0)
         if self._lasts("parity", not gap <= self._bound):
             raise LastingFault(
@@ -54,7 +74,7 @@ class Guards:
         episodes = [episode for group in groups for episode in group.episodes]
         if self._lasts("rewards", all(episode.reward is None for episode in episodes)):
             reason = episodes[0].info.get("error", "no reason given")
-            raise LastingFault(f"every reward failed for {self._patience} steps. Mend this first: {reason}")
+            raise LastingFault(f"every reward failed for {self._patience} steps. Fix this first: {reason}")
         if self._lasts("gradients", metrics.get("optim/skipped") == 1):
             raise LastingFault(
                 f"the loss or gradient was not finite for {self._patience} steps: lower optim.lr, and check the rewards"

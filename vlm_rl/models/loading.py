@@ -30,11 +30,11 @@ from vlm_rl.models.ops.kernels import use_fused_kernels
 from vlm_rl.models.parts import add_lora, choose_trainable, is_adapter, vision_parameters
 from vlm_rl.models.policy import FastPolicy, Policy
 from vlm_rl.models.shards import read_shards
-from vlm_rl.models.trained import WEIGHTS_FILE, ModelSource, find_checkpoint
+from vlm_rl.models.trained import WEIGHTS_FILE, ModelSource, check_weights, find_checkpoint
 from vlm_rl.models.vision_cache import VisionCache, cache_folder_for
 from vlm_rl.models.weights import WeightSource, copy_weights, stored_names
 from vlm_rl.settings import ModelSettings
-from vlm_rl.utils.collectives import all_gather, rank, shared_errors
+from vlm_rl.utils.collectives import broadcast, rank, shared_errors
 
 log = logging.getLogger(__name__)
 
@@ -96,13 +96,15 @@ class ModelLoader:
         with shared_errors():
             model, value_head = self.load_model() if rank() == 0 else (self._empty_model(), {})
             choose_trainable(model, self.settings)
-        self.inherited, value_head = all_gather((self.inherited, value_head))[0]
+        self.inherited, value_head = broadcast((self.inherited, value_head))
         kept = move_to_meta(model, self.device)
         policy = self._as_policy(model, with_values, value_head)
         return policy, FirstRankWeights(policy, {f"model.{name}": weight for name, weight in kept.items()})
 
     def load_model(self, merge_lora: bool = True) -> tuple[Any, dict[str, Tensor]]:
         """A plain transformers model (peft's wrapper of it, if not merged), and the checkpoint's value head."""
+        if self.checkpoint:
+            check_weights(self.checkpoint)
         with self._explained_errors():
             model = AutoModelForImageTextToText.from_pretrained(
                 self._start.base, revision=self._start.revision, dtype=getattr(torch, self.dtype)

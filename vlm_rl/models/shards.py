@@ -1,27 +1,74 @@
 """Named tensors in a file for each rank. Every tensor is whole in one of them, so any layout can read them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from vlm_rl.errors import UserError
 from vlm_rl.models.weights import read_tensors
-from vlm_rl.utils.collectives import rank, shared_errors, world_size
+from vlm_rl.utils.collectives import all_to_all, rank, shared_errors, world_size
 from vlm_rl.utils.disk import sync
 
+_BYTES_IN_FLIGHT = 1 << 27  # for each rank
 
-def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, name: str) -> None:
-    """Every rank sees each tensor go by, and the one that has kept the fewest bytes keeps it."""
-    loads, kept = [0] * world_size(), {}
+
+class Fragment(NamedTuple):
+    """`values` are those of `whole[part]`, flattened, from `start` on."""
+
+    part: tuple[slice | int, ...]
+    start: int
+    values: Tensor
+
+    def write(self, whole: Tensor) -> None:
+        target = whole[self.part]
+        flat = target.reshape(-1)
+        flat[self.start : self.start + self.values.numel()] = self.values.flatten()
+        if flat.data_ptr() != target.data_ptr():
+            target.copy_(flat.view_as(target))
+
+
+class Sharded(NamedTuple):
+    """A tensor that lies on several ranks. Each element is in a fragment of exactly one."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    fragments: Sequence[Fragment]  # this rank's
+
+
+NamedShards = Iterator[tuple[str, Tensor | Sharded]]
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor | Sharded]], folder: Path, name: str) -> None:
+    """Each goes to the rank that has taken the fewest bytes, and to no other. A plain tensor is whole on every rank."""
+    loads, kept = [0] * world_size(), dict[str, Tensor]()
+    outgoing: dict[int, list[tuple[str, Fragment]]] = {}
+    delivered = 0
+
+    def deliver() -> None:
+        for theirs in all_to_all(outgoing).values():
+            for label, fragment in theirs:
+                fragment.write(kept[label])
+        outgoing.clear()
+
     for label, tensor in tensors:
-        taker = loads.index(min(loads))
-        loads[taker] += tensor.nbytes
-        if taker == rank():
-            is_view = tensor.untyped_storage().nbytes() > tensor.nbytes  # it would keep its whole buffer alive
-            kept[label] = tensor.detach().to("cpu", copy=is_view).contiguous()
+        writer = loads.index(min(loads))
+        loads[writer] += tensor.shape.numel() * tensor.dtype.itemsize
+        if isinstance(tensor, Sharded):
+            if writer == rank():
+                kept[label] = torch.zeros(tensor.shape, dtype=tensor.dtype)
+            own = [(label, one._replace(values=_compact(one.values))) for one in tensor.fragments]
+            outgoing.setdefault(writer, []).extend(own)
+        elif writer == rank():
+            kept[label] = _compact(tensor)
+        if sum(loads) - delivered >= _BYTES_IN_FLIGHT * len(loads):
+            deliver()
+            delivered = sum(loads)
+    deliver()
     path = folder / _shard_names(name, world_size())[rank()]
     with shared_errors():
         try:
@@ -29,6 +76,12 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, name: str)
             sync(path)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot write {path} ({error})") from None
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """On the CPU. A view would keep its whole buffer alive, and be sent with it."""
+    is_view = tensor.untyped_storage().nbytes() > tensor.nbytes
+    return tensor.detach().to("cpu", copy=is_view).contiguous()
 
 
 def shard_paths(folder: Path, name: str) -> list[Path]:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from vlm_rl.errors import UserError
 from vlm_rl.settings import LoraSettings
+from vlm_rl.utils.disk import checksum
 
 FORMAT_VERSION = 2  # 2: the tensors may lie in several files
 DESCRIPTION_FILE = "model.json"
+STATE_FILE = "state.json"
 WEIGHTS_FILE = "weights.safetensors"
 OPTIMIZER_FILE = "optimizer.safetensors"
 
@@ -42,6 +44,17 @@ def read_versioned_json(path: Path, newest: int) -> dict:
     if version > newest:
         raise UserError(f"{path} has format version {version}, and this release reads up to {newest}: upgrade vlm_rl")
     return fields
+
+
+def check_weights(folder: Path) -> None:
+    """Against the checksums in its state. Format 1 has none, and nor has a copy of the weights alone."""
+    try:
+        expected = json.loads((folder / STATE_FILE).read_bytes()).get("checksums", {})
+    except (FileNotFoundError, ValueError):
+        return
+    for path in folder.glob("weights*.safetensors"):
+        if path.name in expected and checksum(path) != expected[path.name]:
+            raise UserError(f"{path} is damaged (its checksum is not the one saved): name an earlier checkpoint")
 
 
 def checkpoints_in(run: Path) -> Mapping[int, Path]:

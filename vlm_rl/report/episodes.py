@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from vlm_rl.report.runs import Run, reading
 from vlm_rl.report.sizes import as_text, clip, script_json, spread
-from vlm_rl.tracking.episodes import step_file
+from vlm_rl.tracking.episodes import read_step, step_file, step_parts
 from vlm_rl.tracking.files import Record
 
 BUDGET_BYTES = 4_000_000  # of text and images together
@@ -47,15 +47,15 @@ def browser_of(run: Run) -> Record:
 
 def read_column(path: Path, name: str) -> list:
     with reading(path):
-        return pq.ParquetFile(path).read([name]).column(0).to_pylist() if path.exists() else []
+        return [row[name] for row in read_step(path, [name])]
 
 
 def read_groups(path: Path, key: str, wanted: Collection[int], columns: Sequence[str]) -> dict[int, list[Record]]:
     """The episodes whose `key` is one of `wanted`. An evaluation's file may be far too large to read at once."""
     groups: dict[int, list[Record]] = defaultdict(list)
-    if path.exists():
-        with reading(path):
-            for batch in pq.ParquetFile(path).iter_batches(1024, columns=list({key, *columns})):
+    for part in step_parts(path):
+        with reading(part):
+            for batch in pq.ParquetFile(part).iter_batches(1024, columns=list({key, *columns})):
                 for row in batch.filter([value in wanted for value in batch[key].to_pylist()]).to_pylist():
                     groups[row[key]].append(row)
     return groups

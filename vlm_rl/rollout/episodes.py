@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress, groupby
@@ -17,8 +16,11 @@ from vlm_rl.rollout.engine import Completion, Engine, EngineDown, Fork, Request
 from vlm_rl.settings import SamplingSettings
 from vlm_rl.types import Episode, Group, Observation, Prompt, Reply, Task, Transition, Turn, text_of
 from vlm_rl.utils.background import in_background
-from vlm_rl.utils.collectives import own_share, shared_map, world_size
+from vlm_rl.utils.collectives import shared_errors
 from vlm_rl.utils.seeds import derive_seed
+from vlm_rl.utils.timing import timed
+
+_PROBE_TOKENS = 16
 
 
 @dataclass(slots=True)
@@ -46,49 +48,49 @@ class Rollout:
         self._max_tokens = sampling.max_episode_tokens or family.context_length
         self.policy_version = 0
 
+    @timed("sync")
     def sync_weights(self, policy_version: int, source: WeightSource | None = None) -> None:
         self.engine.sync_weights(source)
         self.policy_version = policy_version
 
     def play(self, tasks: Sequence[Task], group_size: int, started: Future[list[Group]] | None = None) -> list[Group]:
-        """Ranks take whole groups. `started` is what `start` returned for the same tasks."""
-
-        def play_own(own: list[Task]) -> list[Group]:
-            return started.result() if started else self._run(own, group_size, self._sample)
-
-        while True:
-            try:
-                return self._shared(play_own, tasks, group_size)
-            except EngineDown as error:
-                self.engine.recover(error)
-                started = None
+        """Every rank calls it, with its own tasks. `started` is what `start` returned for the same."""
+        again = partial(self._run, tasks, group_size, self._sample)
+        return self._until_served(started.result if started else again, again)
 
     def start(self, tasks: Sequence[Task], group_size: int) -> Future[list[Group]]:
-        """Play this rank's share on another thread. Ranks talk only on the main one, in `play`."""
-        own = [tasks[index] for index in own_share(self._costs(tasks, group_size))]
-        return in_background(partial(self._run, own, group_size, self._sample))
+        """Play on another thread. Ranks talk only on the main one, in `play`."""
+        return in_background(partial(self._run, tasks, group_size, self._sample))
 
     def demonstrate(self, tasks: Sequence[Task]) -> list[Group]:
         """One episode for each task, whose replies are the env's own ideal ones."""
+        with shared_errors():
+            scripts = {id(task): ideal_replies(self._envs[task.env], task) for task in tasks}
+            return self._run(tasks, 1, lambda waiting: [self._recite(p, scripts[id(p.group.task)]) for p in waiting])
 
-        def demonstrate_own(own: list[Task]) -> list[Group]:
-            scripts = {id(task): ideal_replies(self._envs[task.env], task) for task in own}
-            return self._run(own, 1, lambda waiting: [self._recite(p, scripts[id(p.group.task)]) for p in waiting])
+    def probe(self, groups: Sequence[Group]) -> list[Group]:
+        """A few tokens from the present weights after each group's prompt, which no env sees."""
 
-        return self._shared(demonstrate_own, tasks, 1)
+        def probe(group: Group) -> Group:
+            length = min(_PROBE_TOKENS, self._sampling.max_new_tokens, self._max_tokens - len(group.prompt))
+            request = Request(group.prompt, [Fork(derive_seed(group.task.seed, "probe"), length)])
+            [[completion]] = self.engine.generate([request], self._sampling)
+            turn = Turn(Prompt(), Reply("", completion.token_ids), completion.logprobs, 0.0)
+            return replace(group, episodes=[Episode([turn], policy_version=self.policy_version)])
 
-    def _shared(self, run: Callable[[list[Task]], list[Group]], tasks: Sequence[Task], group_size: int) -> list[Group]:
-        """One rank runs each task, so that all get the same episodes even from an env that is not repeatable."""
-        known = [part for task in tasks for part in (task, *task.row.images)]
-        return shared_map(run, tasks, self._costs(tasks, group_size), known)
+        def attempt() -> list[Group]:
+            return list(map(probe, groups))
 
-    def _costs(self, tasks: Sequence[Task], group_size: int) -> list[int]:
-        """In tokens. The replies' lengths are not known yet, so each counts as the longest."""
-        costs = [group_size * self._sampling.max_new_tokens] * len(tasks)
-        for index, task in enumerate(tasks if world_size() > 1 else ()):
-            with suppress(BadRow):  # the env may show the model something other than the row's messages
-                costs[index] += self._family.count_tokens(task.row.messages)
-        return costs
+        return self._until_served(attempt, attempt)
+
+    def _until_served(self, attempt: Callable[[], list[Group]], again: Callable[[], list[Group]]) -> list[Group]:
+        while True:
+            try:
+                with shared_errors():
+                    return attempt()
+            except EngineDown as error:
+                self.engine.recover(error)
+                attempt = again
 
     def _sample(self, waiting: list[_Playing]) -> list[Completion]:
         by_group = groupby(waiting, lambda playing: playing.group)
@@ -111,8 +113,8 @@ class Rollout:
             completions = respond(waiting)
             replies = [self._reply(completion) for completion in completions]
             transitions = self._step_envs(waiting, replies)
-            goes_on = list(map(self._record, waiting, replies, completions, transitions))
-            waiting = list(compress(waiting, goes_on))
+            continues = list(map(self._record, waiting, replies, completions, transitions))
+            waiting = list(compress(waiting, continues))
         return groups
 
     def _open(self, task: Task, group_size: int) -> list[_Playing]:

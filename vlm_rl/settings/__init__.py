@@ -86,6 +86,8 @@ class TrainerSettings:
     sft_steps: NonNegativeInt = 0  # the first steps imitate the env's demonstrations
     parity_bound: NonNegativeFloat | None = None  # None: set by the precision
     patience: PositiveInt = 3  # steps in a row with a fault, such as a parity gap, that stop the run
+    checkpoint_minutes: NonNegativeFloat = 30.0  # also save this often; 0 is off
+    max_weight_growth: Annotated[float, Field(gt=1)] | None = 10.0  # beyond it, training has diverged
 
 
 @dataclass(slots=True)

@@ -1,6 +1,5 @@
 """Ranges and choices. A field's annotation states them, and pydantic checks them."""
 
-from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Annotated, Any, cast, get_args
@@ -12,6 +11,8 @@ from vlm_rl.errors import UserError
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 CountOrAll = Annotated[int, Field(ge=-1)]
+
+_BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most"}
 
 
 def one_of(*choices: str) -> GetPydanticSchema:
@@ -30,8 +31,8 @@ def check_limits(section: Any, prefix: str = "") -> None:
         elif field.name in validators:
             try:
                 validators[field.name].validate_python(value)
-            except ValidationError as error:
-                raise UserError(f"{key}={value} {_advice(error.errors()[0])}") from None
+            except ValidationError:
+                raise UserError(f"{key}={value} {_advice(validators[field.name])}") from None
 
 
 @cache
@@ -43,7 +44,14 @@ def _validators(section: Any) -> dict[str, TypeAdapter]:
     }
 
 
-def _advice(fault: Mapping[str, Any]) -> str:
-    if fault["type"] == "literal_error":
-        return "is unknown: choose one of " + fault["ctx"]["expected"].replace("'", "").replace(" or ", ", ")
-    return f"is out of range: {fault['msg'].replace('Input', 'it')}"
+def _advice(validator: TypeAdapter) -> str:
+    schema = validator.json_schema()
+    limits = schema.get("anyOf", [schema])[0]
+    if "enum" in limits:
+        return f"is unknown: choose one of {', '.join(limits['enum'])}"
+    if "minimum" in limits and "maximum" in limits:
+        return f"is out of range: set it to a number from {limits['minimum']} to {limits['maximum']}"
+    if limits["type"] == "integer" and "exclusiveMinimum" in limits:
+        limits = {"minimum": limits["exclusiveMinimum"] + 1}
+    bounds = [f"{words} {limits[key]}" for key, words in _BOUNDS.items() if key in limits]
+    return f"is out of range: set it to a number {' and '.join(bounds)}"

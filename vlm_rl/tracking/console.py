@@ -11,6 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from vlm_rl.utils.collectives import rank
+
 SECONDS_BETWEEN_LINES = 10
 CATEGORIES_SHOWN = 12
 _INTERVAL = "  95% interval"
@@ -29,9 +31,10 @@ def quoted(reply: str) -> str:
     return f'"{line}"' if len(line) <= 100 else f'"{line[:97]}..."'
 
 
-def notify(message: str) -> None:
-    """Print above any progress bar."""
-    tqdm.write(printable(message), file=sys.stderr)
+def notify(message: str, own_rank: bool = False) -> None:
+    """Print above any progress bar. Only the first rank does, unless the others cannot know of it."""
+    if own_rank or not rank():
+        tqdm.write(printable(f"[rank {rank()}] {message}" if rank() else message), file=sys.stderr)
 
 
 class Progress:
@@ -48,7 +51,7 @@ class Progress:
             bar_format="{percentage:3.0f}%|{bar:20}| {desc}",
             dynamic_ncols=True,
             leave=None,  # an evaluation's bar goes away if it is under the run's
-            disable=not sys.stderr.isatty(),
+            disable=rank() > 0 or not sys.stderr.isatty(),
         )
 
     def restart_clock(self) -> None:
@@ -64,7 +67,7 @@ class Progress:
         if not self._bar.disable:
             self._bar.n = done
             self._bar.set_description_str(status)
-        elif done >= self._total or now - self._last_line >= SECONDS_BETWEEN_LINES:
+        elif not rank() and (done >= self._total or now - self._last_line >= SECONDS_BETWEEN_LINES):
             self._last_line = now
             print(status, file=sys.stderr, flush=True)
 

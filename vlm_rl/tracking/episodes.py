@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vlm_rl.tracking.files import Record, plain, to_json
-from vlm_rl.tracking.metrics import PART_PREFIX, info_numbers, is_scripted, reward_of
+from vlm_rl.tracking.metrics import PART_PREFIX, images_seen, info_numbers, is_scripted, reward_of
 from vlm_rl.tracking.provenance import RUN_FORMAT
 from vlm_rl.types import Episode, Group
 from vlm_rl.utils.disk import replacing
@@ -83,6 +83,16 @@ def step_files(folder: Path) -> Iterator[tuple[int, Path]]:
         yield int(path.stem.split("_")[1]), path
 
 
+def step_parts(path: Path) -> list[Path]:
+    """The files that hold what `path` names, in order: itself, and those that other ranks wrote beside it."""
+    parts = [path] if path.exists() else []
+    return parts + sorted(path.parent.glob(f"{path.stem}_slot_*.parquet"))
+
+
+def read_step(path: Path, columns: list[str]) -> list[Record]:
+    return [row for part in step_parts(path) for row in pq.ParquetFile(part).read(columns).to_pylist()]
+
+
 def category_of(group: Group, field: str = "category") -> str | None:
     category = plain(group.task.row.extra_info.get(field))
     return None if category in (None, "") else str(category)
@@ -131,12 +141,7 @@ def _episode_columns(episode: Episode) -> Record:
 
 def thumbnails_of(groups: Iterable[Group]) -> dict[str, bytes]:
     """Small JPEGs, by digest, of every image that the model saw. An env's crops exist nowhere else."""
-    images = {
-        image.digest: image.image
-        for group in groups
-        for episode in group.episodes
-        for image in (group.prompt + episode.branch).images
-    }
+    images = {image.digest: image.image for group in groups for image in images_seen(group)}
     thumbnails = {}
     for digest, image in images.items():
         small, jpeg = image.convert("RGB"), io.BytesIO()
@@ -153,5 +158,5 @@ def thumbnail_file(run_folder: Path, digest: str) -> Path:
 def write_thumbnails(run_folder: Path, thumbnails: Mapping[str, bytes]) -> None:
     for digest, jpeg in thumbnails.items():
         if not (path := thumbnail_file(run_folder, digest)).exists():
-            with replacing(path) as partial:
+            with replacing(path, shared=True) as partial:
                 partial.write_bytes(jpeg)

@@ -1,7 +1,7 @@
 """JSON that any parser reads, and logs of it that survive a crash."""
 
 import json
-import math
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,20 +11,29 @@ from vlm_rl.utils.disk import replacing
 
 Record = dict[str, Any]
 
+_MAX_DEPTH = 64
 
-def plain(value: Any) -> Any:
-    """`value` in JSON's own types. NaN and infinity become None, and what has no JSON form becomes text."""
-    if hasattr(value, "tolist"):  # numpy and torch
+
+def plain(value: Any, _within: tuple[int, ...] = ()) -> Any:
+    """`value` in JSON's own types. A number that no float holds becomes None, and what has no JSON form, text."""
+    if hasattr(value, "tolist") and not isinstance(value, type):  # numpy and torch
         value = value.tolist()
+    if isinstance(value, Mapping | list | tuple) and (id(value) in _within or len(_within) > _MAX_DEPTH):
+        return "..."
     if isinstance(value, Mapping):
-        return {plain(str(key)): plain(item) for key, item in value.items()}
+        return {_text(key): plain(item, (*_within, id(value))) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if value is None or isinstance(value, int):
-        return value
-    return str(value).encode(errors="replace").decode()  # UTF-8 cannot hold half a surrogate pair
+        return [plain(item, (*_within, id(value))) for item in value]
+    if isinstance(value, int | float):
+        return value if abs(value) <= sys.float_info.max else None
+    return None if value is None else _text(value)
+
+
+def _text(value: Any) -> str:
+    try:
+        return str(value).encode(errors="replace").decode()  # UTF-8 cannot hold half a surrogate pair
+    except Exception:  # a user's own `__str__`
+        return f"<{type(value).__name__}>"
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

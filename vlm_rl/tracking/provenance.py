@@ -11,7 +11,7 @@ from pathlib import Path
 from vlm_rl.errors import UserError
 from vlm_rl.tracking.files import Record, write_json
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2  # 2: a step's episodes may lie in several files
 
 _SOURCE_ROOT = Path(__file__).resolve().parents[2]
 

@@ -16,16 +16,19 @@ import pyarrow.parquet as pq
 from vlm_rl.settings import Settings
 from vlm_rl.tracking.board import Board
 from vlm_rl.tracking.console import Progress, notify, results_table
-from vlm_rl.tracking.episodes import EpisodeTable, episode_rows, step_file, step_files, thumbnails_of, write_thumbnails
+from vlm_rl.tracking.episode_log import EpisodeLog
+from vlm_rl.tracking.episodes import read_step, step_file, step_files
 from vlm_rl.tracking.evaluations import write_episodes
 from vlm_rl.tracking.files import Record, append_record, plain, read_records, write_json, write_records
-from vlm_rl.tracking.metrics import step_metrics
+from vlm_rl.tracking.metrics import step_metrics, summary_of
 from vlm_rl.tracking.provenance import check_run_format
 from vlm_rl.tracking.symptoms import Symptoms
 from vlm_rl.tracking.views import View, samples_of
 from vlm_rl.tracking.wandb_run import WandbRun
-from vlm_rl.types import Group
+from vlm_rl.types import Group, GroupSummary, Rollouts
+from vlm_rl.utils.collectives import broadcast, rank, shared_errors
 from vlm_rl.utils.disk import replacing, sync
+from vlm_rl.utils.timing import lap
 
 if TYPE_CHECKING:
     from vlm_rl.evaluation import Evaluation
@@ -36,6 +39,8 @@ FINAL_EPISODES = 100
 
 class Log:
     """What the loop reports to. This one keeps nothing, and serves the ranks after the first."""
+
+    episode_log: EpisodeLog | None = None  # if the first rank's log has one, the other ranks write to it too
 
     @property
     def has_baseline(self) -> bool:
@@ -50,12 +55,31 @@ class Log:
     def checkpoint_saved(self) -> None: ...
 
 
+def log_step(log: Log, step: int, groups: Rollouts, metrics: Mapping[str, float]) -> None:
+    """Every rank calls it. The first records the step, with its times, once the others have written their episodes."""
+    metrics = {**metrics, **lap()}
+    episode_log = broadcast(getattr(log, "episode_log", None))
+    with shared_errors():
+        if episode_log and rank():
+            episode_log.write(step, groups.by_slot)
+    with shared_errors():
+        log.log_step(step, groups, metrics)
+
+
+def log_evaluation(log: Log, step: int, name: str, evaluation: Evaluation) -> None:
+    """Every rank calls it."""
+    with shared_errors():
+        log.log_eval(step, name, evaluation)
+
+
 class RunLog(Log):
     """Log a step before saving its checkpoint: opening the log drops everything after `finished_steps`.
 
     `mixed_envs` keeps the per-env metrics coming in steps that happen to draw from one env alone.
     `on_checkpoint` is called after each checkpoint, and when the run has finished. It may return a report's path.
     """
+
+    episode_log: EpisodeLog
 
     def __init__(
         self,
@@ -68,7 +92,8 @@ class RunLog(Log):
     ) -> None:
         check_run_format(folder)
         self.folder = folder.absolute()
-        self._step, self._total_steps, self._mixed_envs = finished_steps, total_steps, mixed_envs
+        self.episode_log = EpisodeLog(self.folder, total_steps, math.ceil(total_steps / THUMBNAIL_STEPS))
+        self._step, self._mixed_envs = finished_steps, mixed_envs
         self._config, self._on_checkpoint = plain(asdict(settings)) if settings else {}, on_checkpoint
         self._metrics_path = self.folder / "metrics.jsonl"
         self._history_path = self.folder / "evaluations.jsonl"
@@ -96,18 +121,17 @@ class RunLog(Log):
         return "baseline" in self._latest
 
     def log_step(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
-        episodes = EpisodeTable()
-        episodes.add([row for slot, group in enumerate(groups) for row in episode_rows(group, slot)])
-        episodes.write(step_file(self.folder / "episodes", step), step)
-        illustrated = step in (1, self._total_steps) or step % math.ceil(self._total_steps / THUMBNAIL_STEPS) == 0
-        thumbnails = thumbnails_of(groups) if illustrated else {}
-        write_thumbnails(self.folder, thumbnails)
-        own = step_metrics(groups, self._mixed_envs) | {"episodes/thumbnails": len(thumbnails)}
+        if not isinstance(groups, Rollouts):
+            groups = Rollouts(dict(enumerate(groups)), list(map(summary_of, groups)))
+        self.episode_log.write(step, groups.by_slot)
+        digests = {digest for group in groups.summaries for digest in group.image_digests}
+        thumbnails = len(digests) if self.episode_log.has_thumbnails(step) else 0
+        own = step_metrics(groups.summaries, self._mixed_envs) | {"episodes/thumbnails": thumbnails}
         record = plain({"step": step, **own, **metrics, "time/unix": time.time()})
         append_record(self._metrics_path, record)
         for view in self._views.values():
             self._show(view, record)
-        self._log_events(step, groups)
+        self._log_events(step, groups.summaries)
         self._step = step
         self._progress.advance(step, record["reward/mean"])
 
@@ -164,7 +188,7 @@ class RunLog(Log):
             print(f"Its report is {page}")
         return summary
 
-    def _log_events(self, step: int, groups: Sequence[Group]) -> None:
+    def _log_events(self, step: int, groups: Sequence[GroupSummary]) -> None:
         stage = max((group.task.stage for group in groups), key=lambda stage: stage.index, default=None)
         if stage and stage.index != self._stage:
             self._stage = stage.index
@@ -217,8 +241,8 @@ class RunLog(Log):
         rewards: list[float] = []
         for record in reversed(records):
             path = step_file(self.folder / "episodes", record["step"])
-            if len(rewards) < FINAL_EPISODES and record["reward/mean"] is not None and path.exists():
-                rows = pq.ParquetFile(path).read(["reward", "scripted"]).to_pylist()
+            if len(rewards) < FINAL_EPISODES and record["reward/mean"] is not None:
+                rows = read_step(path, ["reward", "scripted"])
                 rewards[:0] = [row["reward"] for row in rows if row["reward"] is not None and not row["scripted"]]
         return fmean(rewards[-FINAL_EPISODES:]) if rewards else None
 

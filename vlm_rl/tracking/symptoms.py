@@ -4,11 +4,9 @@ from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
-from vlm_rl.envs.answers import final_answer
 from vlm_rl.tracking.console import quoted
-from vlm_rl.tracking.files import to_json
-from vlm_rl.tracking.metrics import info_numbers, is_scripted, rewards_of
-from vlm_rl.types import Episode, Group
+from vlm_rl.tracking.metrics import rewards_of, summary_of
+from vlm_rl.types import EpisodeSummary, Group, GroupSummary
 
 QUIET_STEPS = 50  # at least: the wait grows with the run
 TIED_SHARE = 0.9
@@ -21,17 +19,18 @@ class Symptoms:
 
     def __init__(self, said: Mapping[str, int]) -> None:
         self._said = dict(said)
-        self._recent: deque[tuple[str, list[str]]] = deque()  # each group's label and answers
+        self._recent: deque[tuple[int, list[str]]] = deque()  # each group's label and answers
 
-    def warnings(self, step: int, groups: Sequence[Group]) -> Iterator[tuple[str, str]]:
+    def warnings(self, step: int, groups: Sequence[Group | GroupSummary]) -> Iterator[tuple[str, str]]:
         """The kind and text of each warning that is due."""
-        groups = [group for group in groups if group.episodes and not any(map(is_scripted, group.episodes))]
-        episodes = [episode for group in groups for episode in group.episodes]
+        summaries = map(summary_of, groups)
+        sampled = [group for group in summaries if group.episodes and not any(one.scripted for one in group.episodes)]
+        episodes = [episode for group in sampled for episode in group.episodes]
         if not episodes:
             return
         found = {
-            "collapse": self._collapse(groups),
-            "no_variance": _no_variance(groups),
+            "collapse": self._collapse(sampled),
+            "no_variance": _no_variance(sampled),
             "truncated": _truncated(episodes),
             "unparsed": _unparsed(episodes),
         }
@@ -41,8 +40,8 @@ class Symptoms:
                 self._said[kind] = step
                 yield kind, text
 
-    def _collapse(self, groups: Sequence[Group]) -> str | None:
-        self._recent += [(to_json(group.task.row.ground_truth), list(map(_answer, group.episodes))) for group in groups]
+    def _collapse(self, groups: Sequence[GroupSummary]) -> str | None:
+        self._recent += [(group.task.row.ground_truth, [one.answer for one in group.episodes]) for group in groups]
         while len(self._recent) > max(32, len(groups)):
             self._recent.popleft()
         answers = Counter(answer for _, own in self._recent for answer in own)
@@ -58,15 +57,7 @@ class Symptoms:
         )
 
 
-def _answer(episode: Episode) -> str:
-    """What the env read from the reply, if it says, so that "U.S." and "United States" count as one."""
-    guess = episode.info.get("_guess")
-    if guess and isinstance(guess, Mapping):
-        return ", ".join(map(str, guess.values()))
-    return final_answer(episode.turns[-1].reply.text if episode.turns else "").casefold().strip(" .!")
-
-
-def _no_variance(groups: Sequence[Group]) -> str | None:
+def _no_variance(groups: Sequence[GroupSummary]) -> str | None:
     rewards = [rewards_of(group.episodes) for group in groups]
     if grouped := [own for own in rewards if len(own) > 1]:
         tied = sum(min(own) == max(own) for own in grouped)
@@ -84,7 +75,7 @@ def _no_variance(groups: Sequence[Group]) -> str | None:
     )
 
 
-def _truncated(episodes: Sequence[Episode]) -> str | None:
+def _truncated(episodes: Sequence[EpisodeSummary]) -> str | None:
     cut = Counter(episode.stop_reason for episode in episodes if episode.truncated)
     if cut.total() <= len(episodes) / 2:
         return None
@@ -92,8 +83,8 @@ def _truncated(episodes: Sequence[Episode]) -> str | None:
     return f"{cut.total()} of {len(episodes)} replies were truncated: raise sampling.{limit}, or ask for less."
 
 
-def _unparsed(episodes: Sequence[Episode]) -> str | None:
-    numbers = map(info_numbers, episodes)
+def _unparsed(episodes: Sequence[EpisodeSummary]) -> str | None:
+    numbers = (episode.info for episode in episodes)
     unread = sum(next((own[key] for key in _PARSED_KEYS if key in own), 1) == 0 for own in numbers)
     if unread <= len(episodes) / 2:
         return None

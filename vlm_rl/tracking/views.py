@@ -4,9 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import pyarrow.parquet as pq
-
-from vlm_rl.tracking.episodes import step_file, thumbnail_file
+from vlm_rl.tracking.episodes import read_step, step_file, thumbnail_file
 
 SAMPLE_GROUPS = 4
 _NOT_CURVES = ("step", "time/unix", "by_category", "breakdowns")  # there can be hundreds of countries
@@ -43,7 +41,7 @@ def scalars(values: Mapping[str, Any]) -> dict[str, float]:
 def samples_of(folder: Path, step: int) -> list[Sample]:
     path = step_file(folder / "episodes", step)
     columns = ["slot", "index", "prompt", "ground_truth", "reply", "reward", "image_digests"]
-    rows = pq.ParquetFile(path).read(columns).to_pylist() if path.exists() else []
+    rows = read_step(path, columns)
     samples = []
     for slot in range(SAMPLE_GROUPS):
         if group := [row for row in rows if row["slot"] == slot]:

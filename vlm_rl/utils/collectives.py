@@ -1,34 +1,37 @@
-"""The little that ranks say to each other. All of it works in one process too.
+"""The little that ranks say to each other. All of it works in one process too, without importing torch."""
 
-Every rank runs the whole loop on the whole batch, and only the model's work is shared out. So advantages,
-normalisers and the order of the data cannot depend on the number of ranks.
-"""
-
-import io
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
-from vlm_rl.errors import UserError
+from vlm_rl.errors import Interrupted, LastingFault, RankFailed, UserError, explained_shortages
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_SHARED = "raised_on_all_ranks"
+
+
+def _dist() -> Any:
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_initialized() else None
+
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if (dist := _dist()) else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if (dist := _dist()) else 1
 
 
 def barrier() -> None:
     if world_size() > 1:
-        dist.barrier()
+        _dist().barrier()
 
 
 def all_gather(value: Item) -> list[Item]:
@@ -36,65 +39,128 @@ def all_gather(value: Item) -> list[Item]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
+    _dist().all_gather_object(values, value)
     return values
 
 
-def all_gather_dict(found: dict[Item, Result], known: Sequence[object] = ()) -> dict[Item, Result]:
-    """Every rank's entries, on every rank. Objects in `known`, a list that all ranks have, travel as their index."""
+def all_gather_dict(found: Mapping[Item, Result]) -> dict[Item, Result]:
+    """Every rank's entries, on every rank."""
+    return {key: value for entries in all_gather(found) for key, value in entries.items()}
+
+
+def broadcast(value: Item) -> Item:
+    """The first rank's `value`, on every rank."""
+    box = [value]
+    if world_size() > 1:
+        _dist().broadcast_object_list(box, 0)
+    return box[0]
+
+
+def all_reduce_max(number: int) -> int:
     if world_size() == 1:
-        return found
-    indexes = {id(item): index for index, item in enumerate(known)}
+        return number
+    import torch
 
-    class Writer(pickle.Pickler):
-        def persistent_id(self, item: object) -> int | None:
-            return indexes.get(id(item))
+    _dist().all_reduce(highest := torch.tensor(int(number)), _dist().ReduceOp.MAX)
+    return int(highest)
 
-    class Reader(pickle.Unpickler):
-        def persistent_load(self, index: int) -> object:
-            return known[index]
 
-    Writer(message := io.BytesIO()).dump(found)
-    theirs = (Reader(io.BytesIO(other)).load() for other in all_gather(message.getvalue()))
-    return {key: value for entries in theirs for key, value in entries.items()}
+def all_to_all(outgoing: Mapping[int, Item]) -> dict[int, Item]:
+    """Sends each value to the rank that is its key, and to no other. Returns what came, by sender, in order."""
+    me, ranks = rank(), range(world_size())
+    if len(ranks) == 1:
+        return dict(outgoing)
+    import torch
+
+    with shared_errors():
+        messages = [pickle.dumps(outgoing[other]) if other != me and other in outgoing else b"" for other in ranks]
+    sizes_out = torch.tensor(list(map(len, messages)))
+    _dist().all_to_all_single(sizes_in := torch.empty_like(sizes_out), sizes_out)
+    sent = torch.frombuffer(bytearray().join([*messages, b"\0"]), dtype=torch.uint8)[:-1]  # it takes no empty buffer
+    received = torch.empty(int(sizes_in.sum()), dtype=torch.uint8)
+    _dist().all_to_all_single(received, sent, sizes_in.tolist(), sizes_out.tolist())
+    parts = received.split(sizes_in.tolist())
+    return {
+        other: outgoing[me] if other == me else pickle.loads(part.numpy().data)
+        for other, part in enumerate(parts)
+        if len(part) or (other == me and me in outgoing)
+    }
 
 
 @contextmanager
 def shared_errors() -> Iterator[None]:
-    """A `UserError` on one rank is raised on all, so that they can act on it together. No collective may be inside."""
-    error = None
-    try:
+    """An error on one rank is raised on all, so that they can act on it together. No collective may be inside."""
+    if world_size() == 1:
         yield
-    except UserError as own:
-        error = own
-    for first in filter(None, all_gather(error)):
+        return
+    own = None
+    try:
+        with explained_shortages():
+            yield
+    except BaseException as error:
+        if type(error) is KeyboardInterrupt:  # the user will not wait
+            raise
+        own = error
+    if all_reduce_max(own is not None):
+        sender, first = next(pair for pair in enumerate(all_gather(own and _portable(own))) if pair[1])
+        first = own if sender == rank() else first
+        assert first
+        setattr(first, _SHARED, True)
         raise first
 
 
-def own_share(costs: Sequence[int], place: tuple[int, int] | None = None) -> list[int]:
-    """The indexes that fall to this rank, in order, when the costliest left always goes to the least loaded rank.
-
-    `place` is (own number, how many), where the takers are not the ranks themselves.
-    """
-    me, takers = place or (rank(), world_size())
-    loads, own = [0] * takers, []
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        taker = loads.index(min(loads))
-        loads[taker] += costs[index]
-        if taker == me:
-            own.append(index)
-    return sorted(own)
+def is_on_all_ranks(error: BaseException) -> bool:
+    """Then the ranks can still talk to each other."""
+    return world_size() == 1 or isinstance(error, LastingFault) or hasattr(error, _SHARED)
 
 
-def shared_map(
-    function: Callable[[list[Item]], Sequence[Result]],
-    items: Sequence[Item],
-    costs: Sequence[int],
-    known: Sequence[object] = (),
-) -> list[Result]:
-    """`function(items)`, each rank computing its own share, which may be empty."""
-    own = own_share(costs)
-    with shared_errors():
-        found = dict(zip(own, function([items[index] for index in own]), strict=True))
-    found = all_gather_dict(found, known)
-    return [found[index] for index in range(len(items))]
+def _portable(error: BaseException) -> BaseException:
+    """Another rank may not be able to rebuild a class that is not ours."""
+    if isinstance(error, Interrupted):
+        return Interrupted(*error.args)
+    if isinstance(error, UserError):
+        return next(kind for kind in type(error).__mro__ if kind.__module__.startswith("vlm_rl."))(str(error))
+    return RankFailed(f"in rank {rank()}:\n{''.join(traceback.format_exception(error))}")
+
+
+@dataclass(frozen=True, slots=True)
+class Peers:
+    """Who shares a piece of work: every rank, or this one `ALONE`. All of them make the same calls."""
+
+    rank: int
+    size: int
+
+    def share(self, count: int) -> range:
+        """This rank's run of `count` items. Runs follow each other in the ranks' order."""
+        return range(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
+
+    def all_gather(self, value: Item) -> list[Item]:
+        return all_gather(value) if self.size > 1 else [value]
+
+    def gather(self, value: Item) -> list[Item]:
+        """Every rank's `value` on the first, and none on the others."""
+        return list(all_to_all({0: value}).values()) if self.size > 1 else [value]
+
+    def concatenate(self, own: Iterable[Item]) -> list[Item]:
+        """Every rank's items, on every rank. If making or pickling them fails on one, it fails on all."""
+        if self.size == 1:
+            return list(own)
+        with shared_errors():
+            message = pickle.dumps(list(own))
+        return [item for theirs in all_gather(message) for item in pickle.loads(theirs)]
+
+    def map(self, function: Callable[[list[Item]], Iterable[Result]], items: Sequence[Item]) -> list[Result]:
+        """`function(items)`, each rank computing its own share, which may be empty."""
+        with self.shared_errors():
+            own = list(function([items[index] for index in self.share(len(items))]))
+        return self.concatenate(own)
+
+    def shared_errors(self) -> AbstractContextManager[None]:
+        return shared_errors() if self.size > 1 else nullcontext()
+
+
+ALONE = Peers(0, 1)
+
+
+def world() -> Peers:
+    return Peers(rank(), world_size())

@@ -5,7 +5,13 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Self
+
+from vlm_rl.errors import Interrupted
+from vlm_rl.utils.collectives import shared_errors
+
+_current: ContextVar["StopRequest | None"] = ContextVar("stop_request", default=None)
 
 
 class StopRequest:
@@ -20,9 +26,11 @@ class StopRequest:
         if threading.current_thread() is threading.main_thread():
             heeded = [one for one in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(one) != signal.SIG_IGN]
             self._handlers = {number: signal.signal(number, self._note) for number in heeded}
+        self._token = _current.set(self)
         return self
 
     def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
@@ -34,3 +42,15 @@ class StopRequest:
             self._on_signal()
         elif number == signal.SIGINT:
             raise KeyboardInterrupt
+
+
+def raise_if_stop_requested() -> None:
+    """On this rank alone, so across ranks it belongs inside `shared_errors`."""
+    if (request := _current.get()) and request.number:
+        raise Interrupted(request.number, "interrupted")
+
+
+def heed_stop_request() -> None:
+    """Every rank stops here if any has been asked to."""
+    with shared_errors():
+        raise_if_stop_requested()

@@ -7,6 +7,7 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from tests.helpers import ask, load_policy, noise
+from tests.processes import require
 from vlm_rl.job.build import build_engine
 from vlm_rl.models.ops import native
 from vlm_rl.models.ops.skinny_gemm import Projection
@@ -14,7 +15,10 @@ from vlm_rl.rollout.embedded.kv_cache import GroupCache
 from vlm_rl.rollout.engine import Fork, Request
 from vlm_rl.settings import SamplingSettings, Settings
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")
+
+@pytest.fixture(scope="module", autouse=True)
+def compiler():
+    require(sys.platform == "linux" and shutil.which("gcc"), "needs Linux and gcc")
 
 
 @pytest.fixture(scope="module")

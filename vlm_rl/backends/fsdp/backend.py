@@ -9,9 +9,10 @@ from torch.distributed.fsdp import FSDPModule
 
 from vlm_rl.backends.backend import Backend, Consume
 from vlm_rl.backends.fsdp.optimizer import MasterAdamW
-from vlm_rl.backends.fsdp.sharding import Trainee, placed_like, trainee_for, whole
+from vlm_rl.backends.fsdp.sharding import Trainee, as_shards, local, placed_like, trainee_for, whole
 from vlm_rl.models.ops.kernels import recompute_layers
 from vlm_rl.models.policy import Bundle, Policy
+from vlm_rl.models.shards import NamedShards
 from vlm_rl.models.weights import NamedTensors, OwnWeights, WeightSource, stored_names, trained_weights
 from vlm_rl.settings import Settings
 from vlm_rl.types import Scores
@@ -49,11 +50,18 @@ class FsdpBackend(Backend):
     def _step(self, lr_scale: float, critic_only: bool) -> float:
         return self._optimizer.step(lr_scale, critic_only)
 
-    def _masters(self) -> NamedTensors:
-        return ((name, whole(master.detach())) for name, master in self._optimizer.masters.items())
+    def _stored_weights(self, names: Iterable[str]) -> NamedShards:
+        ours, theirs = stored_names(self._trainee.policy), stored_names(self.policy)
+        return ((name, as_shards(ours[name].detach().to(theirs[name].dtype))) for name in names)
 
-    def _moments(self) -> NamedTensors:
-        return ((label, whole(moment)) for label, moment in self._optimizer.state_dict().items())
+    def _masters(self) -> NamedShards:
+        return ((name, as_shards(master.detach())) for name, master in self._optimizer.masters.items())
+
+    def _moments(self) -> NamedShards:
+        return ((label, as_shards(moment)) for label, moment in self._optimizer.state_dict().items())
+
+    def _own_masters(self) -> Iterable[Tensor]:
+        return (local(master.detach()) for master in self._optimizer.masters.values())
 
     def _restore(self, weights: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:
         for name, master in self._optimizer.masters.items():

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from vlm_rl.models.meta_init import fill
 from vlm_rl.models.parts import vision_parameters
 from vlm_rl.models.policy import Bundle, Policy
+from vlm_rl.models.shards import Fragment, Sharded
 from vlm_rl.models.weights import WeightSource, stored_names
 from vlm_rl.settings import BackendSettings
 from vlm_rl.utils.collectives import world_size
@@ -84,6 +85,20 @@ def whole(tensor: Tensor) -> Tensor:
         return tensor
     on_device = cast(DTensor, tensor.to(tensor.device_mesh.device_type))  # it may be offloaded
     return on_device.full_tensor()
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def as_shards(tensor: Tensor) -> Tensor | Sharded:
+    """For saving. FSDP2 cuts rows as `torch.chunk` does, and of several replicas the first speaks for all."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    *replica, shard = tensor.device_mesh.get_coordinate() or [0]
+    rows = -(-len(tensor) // tensor.device_mesh.shape[-1])
+    own = Fragment((slice(shard * rows, (shard + 1) * rows),), 0, tensor.to_local())
+    return Sharded(tensor.shape, tensor.dtype, [] if any(replica) else [own])
 
 
 def placed_like(tensor: Tensor, model: Tensor) -> Tensor:

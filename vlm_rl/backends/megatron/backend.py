@@ -21,6 +21,7 @@ from vlm_rl.backends.megatron.pieces import Piece
 from vlm_rl.backends.megatron.stage import Stage
 from vlm_rl.models.parts import vision_parameters
 from vlm_rl.models.policy import Bundle, FastPolicy, Policy
+from vlm_rl.models.shards import NamedShards, Sharded
 from vlm_rl.models.weights import NamedTensors, WeightSource, stored_names
 from vlm_rl.settings import Settings
 from vlm_rl.utils import collectives
@@ -61,7 +62,7 @@ class MegatronBackend(Backend):
             holders = parallel_state.get_model_parallel_group()
             if ".experts." in name:
                 holders = parallel_state.get_expert_tensor_model_pipeline_parallel_group()
-            yield name, self._whole(stored, Tensor.detach, stored.dtype, holders)
+            yield name, self._whole(stored, holders)
 
     def _run(self, batches: list[list[Bundle]], consume: Consume, reference: bool) -> None:
         def forward(remaining: Iterator[list[Bundle]], model: Any) -> tuple[Any, Callable[[Any], Any]]:
@@ -87,10 +88,21 @@ class MegatronBackend(Backend):
         with running_on(self.policy.device):
             return self._optimizer.step(lr_scale, critic_only)
 
-    def _masters(self) -> NamedTensors:
+    def _stored_weights(self, names: Iterable[str]) -> NamedShards:
+        for name in names:
+            stored = self._stored[name]
+            copy = parallel_state.get_expert_data_parallel_rank() if ".experts." in name else self._place[0]
+            pieces = [piece for piece in self._pieces[stored] if piece.is_original and copy == 0]
+            own = [piece.fragment(slice(None), piece.ours.detach()) for piece in pieces]
+            yield name, stored.detach() if stored in self._frozen_vision else Sharded(stored.shape, stored.dtype, own)
+
+    def _own_masters(self) -> Iterable[Tensor]:
+        return (shard.master for shard in self._optimizer.shards.values())
+
+    def _masters(self) -> NamedShards:
         return ((name, self._from_shards(stored, None)) for name, stored in self._trained.items())
 
-    def _moments(self) -> NamedTensors:
+    def _moments(self) -> NamedShards:
         own_steps = {
             name: float(shard.state["step"])
             for name, stored in self._trained.items()
@@ -124,24 +136,22 @@ class MegatronBackend(Backend):
             for piece in pieces[self._stored[name]]:
                 piece.read(piece.ours, whole)
 
-    def _from_shards(self, stored: Tensor, moment: str | None) -> Tensor:
-        """A whole moment, or else the master weight."""
-
-        def local(weight: Tensor) -> Tensor:
-            values = torch.zeros_like(weight, dtype=torch.float32)
-            if shard := self._optimizer.shards.get(weight):
-                values.view(-1)[shard.run] = shard.state[moment] if moment else shard.master
-            return values
-
-        return self._whole(stored, local, torch.float32, dist.group.WORLD)
+    def _from_shards(self, stored: Tensor, moment: str | None) -> Sharded:
+        """A moment, or else the master weight."""
+        fragments = [
+            piece.fragment(shard.run, (shard.state[moment] if moment else shard.master).detach())
+            for piece in self._pieces[stored]
+            if piece.is_original and (shard := self._optimizer.shards.get(piece.ours))
+        ]
+        return Sharded(stored.shape, torch.float32, fragments)
 
     @torch.no_grad()
-    def _whole(self, stored: Tensor, local: Callable[[Tensor], Tensor], dtype: torch.dtype, holders: Any) -> Tensor:
+    def _whole(self, stored: Tensor, holders: Any) -> Tensor:
         """One of the holders has each element and the others add zeros, so the sum is exact."""
-        whole = torch.zeros(stored.shape, dtype=dtype, device=self.policy.device)
+        whole = torch.zeros(stored.shape, dtype=stored.dtype, device=self.policy.device)
         for piece in self._pieces[stored]:
             if piece.is_original:
-                piece.write(local(piece.ours), whole)
+                piece.write(piece.ours, whole)
         if holders.size() > 1:
             dist.all_reduce(whole, group=holders)
         return whole

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
+import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
 from vlm_rl.backends.megatron.lora import adapt_column, adapt_row
+from vlm_rl.models.shards import Fragment
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,14 @@ class Piece:
     def write(self, local: Tensor, whole: Tensor) -> None:
         source, target = self._views(local, whole)
         target.copy_(source)
+
+    def fragment(self, run: slice, values: Tensor) -> Fragment:
+        """The part of this piece among `values`, which are a `run` of `ours` flattened."""
+        local = values.new_zeros(self.ours.shape)
+        held = torch.zeros_like(local, dtype=torch.bool)
+        local.view(-1)[run], held.view(-1)[run] = values.flatten(), True
+        local, held = (one.unflatten(0, (self.blocks, -1))[:, self.rows].flatten() for one in (local, held))
+        return Fragment(self.part, int(held.byte().argmax()) if len(held) else 0, local[held])
 
     @property
     def is_original(self) -> bool:

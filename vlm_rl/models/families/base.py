@@ -77,6 +77,10 @@ class ModelFamily(ABC):
         """The length of `render(messages)`. On the fast path it reads no pixel."""
         return len(self._tokens(messages, opening=True))
 
+    def shrunk(self, image: PromptImage) -> PromptImage:
+        """For sending to another rank: exactly the same input to the model, in fewer pixels if that can be."""
+        return image
+
     def _tokens(self, messages: Observation, opening: bool) -> Prompt:
         images = tuple(map(self.lay_out, images_in(messages)))
         render = self.chat.opening if opening else self.chat.continuation

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,13 @@ class QwenVL(FastFamily):
         height, width = smart_resize(image.height, image.width, side, size.shortest_edge, size.longest_edge)
         rows, columns = height // side, width // side
         return PromptImage(image, (rows, columns), rows * columns)
+
+    def shrunk(self, image: PromptImage) -> PromptImage:
+        height, width = (tokens * self._token_side for tokens in image.grid)
+        if width * height >= image.image.width * image.image.height:
+            return image
+        small = image.image.resize((width, height), self.image_processor.resample)
+        return replace(image, image=small) if self.lay_out(small).grid == image.grid else image
 
     def image_text(self, image: PromptImage, placeholder: str) -> str:
         return placeholder * image.num_tokens

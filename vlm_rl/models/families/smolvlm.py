@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, fromarray
 from torch import Tensor
 
 from vlm_rl.errors import UserError
@@ -15,6 +15,10 @@ from vlm_rl.types import PromptImage
 
 _BOUNDARY = "<fake_token_around_image>"
 _UNSPLIT_PIXELS = 512 * 512
+
+
+class _Tiled(PromptImage):
+    """Its `image` is the processor's tiles, one under another."""
 
 
 class SmolVLM(FastFamily):
@@ -42,6 +46,14 @@ class SmolVLM(FastFamily):
         _, rows, columns = self.image_processor.get_number_of_image_patches(image.height, image.width, {})
         return PromptImage(image, (rows, columns), (rows * columns + 1) * self._tile_tokens)
 
+    def shrunk(self, image: PromptImage) -> PromptImage:
+        tile_pixels = self.image_processor.max_image_size["longest_edge"] ** 2
+        if image.num_tokens // self._tile_tokens * tile_pixels >= image.image.width * image.image.height:
+            return image
+        tiles = self._pixels([image.image], do_rescale=False, do_normalize=False).byte()
+        column = fromarray(tiles.permute(0, 2, 3, 1).flatten(0, 1).numpy())
+        return _Tiled(column, image.grid, image.num_tokens, image.digest)
+
     def image_text(self, image: PromptImage, placeholder: str) -> str:
         rows, columns = image.grid
         tile = placeholder * self._tile_tokens
@@ -53,7 +65,14 @@ class SmolVLM(FastFamily):
 
     def _tiles(self, image: PromptImage) -> Tensor:
         """One image a call, so that no tile is padding. `get_image_features` would drop an all-zero tile as such."""
-        return self.image_processor(images=[[image.image]], return_tensors="pt")["pixel_values"][0]
+        if isinstance(image, _Tiled):
+            width, height = image.image.size
+            tiles = [image.image.crop((0, top, width, top + width)) for top in range(0, height, width)]
+            return self._pixels(tiles, do_resize=False, do_image_splitting=False)
+        return self._pixels([image.image])
+
+    def _pixels(self, images: list[Image], **options: bool) -> Tensor:
+        return self.image_processor(images=[images], return_tensors="pt", **options)["pixel_values"][0]
 
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # PIL resizes without the GIL

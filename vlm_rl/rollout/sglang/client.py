@@ -3,12 +3,11 @@
 import json
 import time
 from dataclasses import dataclass, field
-from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, Request, build_opener
 
-_OPENER = build_opener(ProxyHandler({}))  # a machine's proxy is for the internet
+import httpx
+
+from vlm_rl.utils.http import http_client
 
 
 class ServerError(Exception):
@@ -26,22 +25,24 @@ class Client:
     timeout: float
 
     def call(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
-        """POST `body`, or GET if there is none. Each call has its own connection, since an error closes it."""
+        """POST `body`, or GET if there is none."""
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
-        request = Request(f"{self.url}/{path}", None if body is None else json.dumps(body).encode(), headers)
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
         try:
-            with _OPENER.open(request, timeout=timeout or self.timeout) as response:
-                answer = response.read()
-                return json.loads(answer) if response.headers.get_content_type() == "application/json" else answer
-        except HTTPError as error:
-            reason = f"/{path} answered {error.code}: {error.read(1000).decode(errors='replace')}"
-            if error.code in (401, 403):
-                reason += " (start it with --admin-api-key KEY, and set SGLANG_ADMIN_API_KEY=KEY for this run)"
-            raise (Refused if error.code < 500 else ServerError)(reason) from None
-        except TimeoutError:
+            response = http_client(direct=True).request(
+                method, f"{self.url}/{path}", content=content, headers=headers, timeout=timeout or self.timeout
+            )
+            if response.is_success:
+                is_json = response.headers.get("Content-Type", "").startswith("application/json")
+                return response.json() if is_json else response.content
+        except httpx.TimeoutException:
             raise ServerError(f"/{path} gave no answer in time (see rollout.request_timeout)") from None
-        except (OSError, HTTPException, ValueError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             raise ServerError(f"/{path} failed: {error}") from None
+        reason = f"/{path} answered {response.status_code}: {response.text[:1000]}"
+        if response.status_code in (401, 403):
+            reason += " (start it with --admin-api-key KEY, and set SGLANG_ADMIN_API_KEY=KEY for this run)"
+        raise (ServerError if response.is_server_error else Refused)(reason)
 
     def is_up(self) -> bool:
         try:

@@ -1,0 +1,112 @@
+"""The commands, for use from Python. Nothing heavy is imported until one is called."""
+
+import json
+import logging
+import multiprocessing
+import os
+import time
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vlm_rl.errors import UserError, explained_shortages
+
+if TYPE_CHECKING:
+    from vlm_rl.settings import Settings
+
+
+def train(overrides: Sequence[str]) -> dict[str, Any]:
+    """As `python -m vlm_rl.main OVERRIDES`. Returns what summary.json holds; under torchrun, on the first rank."""
+    from vlm_rl import main
+    from vlm_rl.job.launch import under_torchrun
+
+    settings = _with_folder(_settings(overrides))
+    with explained_shortages():
+        main.train(settings)
+    return {} if under_torchrun() and os.environ["RANK"] != "0" else _read(settings, "summary.json")
+
+
+def evaluate(overrides: Sequence[str]) -> dict[str, Any]:
+    """As `python -m vlm_rl.eval OVERRIDES`. Returns what eval.json holds."""
+    from vlm_rl import eval as command
+
+    settings = _with_folder(_settings(overrides))
+    with explained_shortages():
+        command.evaluate(settings)
+    return _read(settings, "eval.json")
+
+
+def load(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Model":
+    """A run's newest checkpoint, a checkpoint, a model's folder or a hub id. `overrides` are such as `model.dtype`."""
+    settings = _settings(overrides)
+    if not any(item.startswith("model.max_pixels=") for item in overrides):
+        settings.model.max_pixels = None  # the model's own, and not the default model's
+    if others := [item for item in overrides if not item.startswith("model.") or item.startswith("model.path=")]:
+        raise UserError(f"{others[0]} would be ignored: load takes a path, and model.* keys such as model.dtype")
+    settings.model.path = os.fspath(path)
+    return Model(settings)
+
+
+class Model:
+    """What `load` returns."""
+
+    def __init__(self, settings: "Settings") -> None:
+        from vlm_rl.job.build import build_engine, open_for_sampling
+
+        loader = open_for_sampling(settings.model)
+        self._family = loader.family
+        self._engine = build_engine(loader.load_policy(merge_lora=False), settings)
+
+    def generate(
+        self, prompt: Any, images: Any = (), max_new_tokens: int = 256, temperature: float = 0.0, seed: int = 0
+    ) -> str:
+        """The reply to a text or a list of messages. An image is a path, a URL, bytes or a PIL image."""
+        from vlm_rl.data.images import load_image
+        from vlm_rl.data.prompts import build_messages
+        from vlm_rl.rollout.engine import Fork, Request
+        from vlm_rl.settings import SamplingSettings
+        from vlm_rl.settings.limits import check_limits
+
+        check_limits(sampling := SamplingSettings(temperature=temperature, max_new_tokens=max_new_tokens))
+        family = self._family
+        tokens = family.render(
+            build_messages(prompt, list(images) if isinstance(images, tuple) else images, load_image)
+        )
+        if (room := family.context_length - len(tokens)) < 1:
+            raise UserError(
+                f"the prompt has {len(tokens)} tokens, and the model takes {family.context_length}: shorten it"
+            )
+        [[completion]] = self._engine.generate([Request(tokens, [Fork(seed, min(max_new_tokens, room))])], sampling)
+        return family.chat.decode([token for token in completion.token_ids if token not in family.stop_ids]).strip()
+
+
+def _settings(overrides: Sequence[str]) -> "Settings":
+    from vlm_rl.config.command import compose, log_to_console
+
+    if isinstance(overrides, str):
+        raise UserError(f"overrides are a list: write {overrides.split()}")
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise UserError('ranks import the script that starts them: put this call under `if __name__ == "__main__":`')
+    if not logging.getLogger("vlm_rl").hasHandlers():
+        log_to_console()
+    return compose(overrides)
+
+
+def _with_folder(settings: "Settings") -> "Settings":
+    """By default a new one, named as the commands name theirs."""
+    from vlm_rl.job.launch import under_torchrun
+
+    if not settings.output_dir:
+        if under_torchrun():
+            raise UserError("under torchrun, every rank needs the same folder: set output_dir")
+        now = time.strftime("outputs/%Y-%m-%d/%H-%M-%S")
+        names = (f"{now}-{number}" if number else now for number in count())
+        settings.output_dir = next(name for name in names if not os.path.exists(name))
+        logging.getLogger(__name__).info(f"output_dir={settings.output_dir}")
+    settings.output_dir = str(Path(settings.output_dir).expanduser().absolute())
+    return settings
+
+
+def _read(settings: "Settings", name: str) -> dict[str, Any]:
+    return json.loads(Path(str(settings.output_dir), name).read_bytes())

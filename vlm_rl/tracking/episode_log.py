@@ -1,0 +1,29 @@
+"""A run's training episodes. Each rank writes those that it played."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from vlm_rl.tracking.episodes import EpisodeTable, episode_rows, step_file, thumbnails_of, write_thumbnails
+from vlm_rl.types import Group
+
+
+@dataclass(frozen=True, slots=True)
+class EpisodeLog:
+    run: Path
+    total_steps: int
+    thumbnail_interval: int
+
+    def write(self, step: int, by_slot: Mapping[int, Group]) -> None:
+        """A file for each run of consecutive slots, so that the folder reads in one order with any number of ranks."""
+        for _, run in groupby(enumerate(sorted(by_slot)), lambda pair: pair[1] - pair[0]):
+            slots, table = [slot for _, slot in run], EpisodeTable()
+            table.add([row for slot in slots for row in episode_rows(by_slot[slot], slot)])
+            labels = [f"slot_{slots[0]:06d}"] if slots[0] else []
+            table.write(step_file(self.run / "episodes", step, *labels), step)
+        if self.has_thumbnails(step):
+            write_thumbnails(self.run, thumbnails_of(by_slot.values()))
+
+    def has_thumbnails(self, step: int) -> bool:
+        return step in (1, self.total_steps) or step % self.thumbnail_interval == 0
