@@ -2,15 +2,14 @@
 
 import argparse
 import io
-import os
 import resource
 import socket
 import struct
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -21,6 +20,7 @@ from unittest.mock import patch
 import numpy as np
 from PIL import Image
 
+from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.config import compose
 from vlm_rl.data.writer import user_prompt, write_parquet
 from vlm_rl.job.launch import launch
@@ -30,7 +30,7 @@ from vlm_rl.settings import Settings
 from vlm_rl.testing.random_models import write_tiny_model
 from vlm_rl.tracking.files import read_records
 from vlm_rl.types import Reply, Task
-from vlm_rl.utils.collectives import all_gather
+from vlm_rl.utils.collectives import all_gather, barrier
 
 STEPS = 3  # the first is not counted: nothing has been prefetched for it
 _BYTES_ACKED = struct.Struct("120xQ")  # in Linux's tcp_info
@@ -72,26 +72,40 @@ def image_server(side: int, seconds: float) -> Iterator[int]:
 def bytes_sent(image_port: int) -> int:
     """By this process so far, as the kernel counts them, on every connection but those to the image server."""
     total = 0
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
+    for path in filter(Path.is_socket, Path("/proc/self/fd").iterdir()):
+        with suppress(OSError), socket.fromfd(int(path.name), socket.AF_INET, socket.SOCK_STREAM) as connection:
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
-            total += _BYTES_ACKED.unpack(info)[0] * (
-                image_port not in (connection.getsockname()[1], connection.getpeername()[1])
-            )
+            if image_port not in (connection.getsockname()[1], connection.getpeername()[1]):
+                total += _BYTES_ACKED.unpack(info)[0]
     return total
 
 
-def measured_rank(image_port: int, settings: Settings) -> list[tuple[float, int]]:
-    """Each rank's bytes sent in a step, and its peak memory."""
-    sync, marks = Rollout.sync_weights, []
+def measured_rank(image_port: int, settings: Settings) -> list[tuple[float, float, int]]:
+    """Each rank's bytes sent in a step, those of them that were weights and gradients, and its peak memory."""
+    model_bytes, marks = [0], []
 
-    def mark_and_sync(*arguments: Any) -> None:
-        marks.append(bytes_sent(image_port))
-        sync(*arguments)
+    def counted(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            before = settled_bytes()
+            result = method(*arguments)
+            model_bytes[0] += settled_bytes() - before
+            if method.__name__ == "sync_weights":  # once before the first step, and once in each
+                marks.append((bytes_sent(image_port), model_bytes[0]))
+            return result
 
-    with patch.object(Rollout, "sync_weights", mark_and_sync), redirect_stdout(io.StringIO()):
+        return call
+
+    def settled_bytes() -> int:
+        barrier()
+        return bytes_sent(image_port)
+
+    with ExitStack() as stack:
+        for owner, name in ((FsdpBackend, "_run"), (FsdpBackend, "_step"), (Rollout, "sync_weights")):
+            stack.enter_context(patch.object(owner, name, counted(getattr(owner, name))))
+        stack.enter_context(redirect_stdout(io.StringIO()))
         run_rank(settings)
-    return all_gather(((marks[-1] - marks[1]) / (STEPS - 1), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
+    sent, of_model = ((last - first) / (STEPS - 1) for first, last in zip(marks[1], marks[-1], strict=True))
+    return all_gather((sent, of_model, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
 
 
 def measure(folder: Path, ranks: int, groups: int, side: int, seconds: float) -> str:
@@ -110,11 +124,12 @@ def measure(folder: Path, ranks: int, groups: int, side: int, seconds: float) ->
         settings = compose(overrides.split())
         settings.model.path = str(write_tiny_model("qwen2_vl", folder / "model"))
         settings.data.train, settings.output_dir = str(folder / "train.parquet"), str(folder / "run")
-        sent, peaks = zip(*launch(partial(measured_rank, port), settings), strict=True)
+        sent, of_model, peaks = zip(*launch(partial(measured_rank, port), settings), strict=True)
     steps = read_records(folder / "run/metrics.jsonl")[1:]
     step, waiting = (fmean(record[key] for record in steps) for key in ("time/step", "time/data"))
     return (
-        f"{ranks} ranks, {groups} images of {side} x {side}: {sum(sent) / 1e6:.2f} MB sent a step, "
+        f"{ranks} ranks, {groups} images of {side} x {side}: {sum(of_model) / 1e6:.1f} MB of weights and gradients "
+        f"and {(sum(sent) - sum(of_model)) / 1e6:.2f} MB of all else sent a step, "
         f"peak {max(peaks) / 1e9:.2f} GB a rank, {step:.1f} s a step, "
         f"{waiting:.2f} s of it waiting for data ({waiting / step:.1%})"
     )
