@@ -9,10 +9,11 @@ from PIL import Image
 
 from vlm_rl.config import compose
 from vlm_rl.data.writer import write_parquet
-from vlm_rl.main import train
+from vlm_rl.main import run_rank, train
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.settings import LoraSettings, ModelSettings
 from vlm_rl.types import Episode, Group, Message, Prompt, Reply, Row, Task, Turn
+from vlm_rl.utils.collectives import barrier
 
 FAST_FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "smolvlm"]
 PLAIN_FAMILIES = ["llava", "gemma3"]
@@ -122,3 +123,16 @@ def train_colours(model, folder, *overrides):
 
 def read_metrics(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+class Jobs(list):
+    """Several runs in one launch, since starting ranks is slow."""
+
+    def __call__(self, _):
+        for settings in self:
+            run_rank(settings)
+            barrier()
+
+
+def without_times(metrics):
+    return [{key: value for key, value in step.items() if not key.startswith("time/")} for step in metrics]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.helpers import read_metrics, train_colours
+from tests.helpers import read_metrics, train_colours, without_times
 from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.errors import Interrupted, UserError
 from vlm_rl.rollout.embedded import engine as embedded
@@ -20,10 +20,6 @@ from vlm_rl.tracking.files import read_records
 
 def weights(folder, step):
     return load_file(folder / f"checkpoints/step_{step}/weights.safetensors")
-
-
-def without_times(metrics):
-    return [{key: value for key, value in step.items() if not key.startswith("time/")} for step in metrics]
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo"])

@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 from tests.helpers import train_colours, write_colours
 from vlm_rl.checkpoint.pruning import prune
 from vlm_rl.errors import UserError
+from vlm_rl.export import export
+from vlm_rl.models import shards
 from vlm_rl.models.trained import checkpoints_in
 from vlm_rl.tracking.files import write_records
 
@@ -114,7 +116,7 @@ def test_a_checkpoint_that_cannot_be_read_just_now_is_not_set_aside(resume, tmp_
     assert list(checkpoints_in(tmp_path / "run")) == [1, 2]
 
 
-def test_a_branch_goes_on_after_its_origin_is_pruned(resume, tmp_path):
+def test_a_branch_resumes_after_its_origin_is_pruned(resume, tmp_path):
     branch = [f"output_dir={tmp_path}/branch", f"resume={tmp_path}/run/checkpoints/step_1"]
     resume(*branch)
     shutil.rmtree(tmp_path / "run/checkpoints/step_1")
@@ -131,7 +133,7 @@ def test_a_reward_part_that_is_dropped_on_resuming_is_named(resume, tmp_path, ca
 
 
 @pytest.mark.parametrize(("origin", "can_link"), [("run/checkpoints/step_2", True), ("run", False)])
-def test_a_run_begun_from_a_checkpoint_goes_on_after_that_is_pruned(resume, tmp_path, monkeypatch, origin, can_link):
+def test_a_run_begun_from_a_checkpoint_resumes_after_that_is_pruned(resume, tmp_path, monkeypatch, origin, can_link):
     def refuse(*_):
         raise OSError(errno.EXDEV, "Invalid cross-device link")
 
@@ -145,3 +147,69 @@ def test_a_run_begun_from_a_checkpoint_goes_on_after_that_is_pruned(resume, tmp_
     assert_same_weights(tmp_path / "resumed", tmp_path / "unbroken")
     with pytest.raises(UserError, match=r"model\.path was .*step_2 and is now .*step_1"):
         resume(f"model.path={tmp_path}/run/checkpoints/step_1", f"output_dir={tmp_path}/resumed")
+
+
+@pytest.mark.parametrize("lr", ["1e3", "1e30"])
+def test_diverged_weights_are_named_and_displace_nothing(tiny, tmp_path, lr):
+    def run(*overrides):
+        return train_colours(tiny("idefics3"), tmp_path / "run", "trainer.checkpoint_interval=1", *overrides)
+
+    run("trainer.total_steps=3")
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"diverged: after step 4.*Lower optim\.lr"):
+            run("trainer.total_steps=9", f"optim.lr={lr}")
+    names = sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir())
+    assert names == ["diverged_step_4", "step_1", "step_2", "step_3"]
+    assert run("trainer.total_steps=4", "optim.lr=1e-6")[-1]["parity/logprob_max_abs"] < 1e-4
+    assert 4 in checkpoints_in(tmp_path / "run")
+
+
+def test_a_checkpoint_that_had_diverged_unnoticed_is_set_aside(resume, tmp_path):
+    resume("trainer.total_steps=3", "optim.lr=100", "trainer.max_weight_growth=null")
+    with pytest.raises(UserError, match="diverged_step_3"):
+        resume("trainer.total_steps=4")
+    assert list(checkpoints_in(tmp_path / "run")) == [1, 2]
+    assert len(resume("trainer.total_steps=4")) == 4
+
+
+def test_a_run_that_a_guard_stops_prunes_nothing(resume, tmp_path):
+    for _ in range(2):
+        with pytest.raises(UserError, match="sampler and trainer disagree"):
+            resume("trainer.total_steps=20", "trainer.parity_bound=0", "trainer.checkpoint_interval=1")
+    assert list(checkpoints_in(tmp_path / "run")) == list(range(1, 9))
+
+
+def test_what_an_earlier_setting_kept_stays_until_the_user_asks(resume, tmp_path):
+    each = "trainer.checkpoint_interval=1"
+    resume(each, "trainer.total_steps=5", "trainer.keep_checkpoints=-1")
+    resume(each, "trainer.total_steps=8")
+    resume(each, "trainer.total_steps=11")
+    kept = list(checkpoints_in(tmp_path / "run"))
+    assert kept[:5] == [1, 2, 3, 4, 5] and kept[-3:] == [9, 10, 11] and len(kept) <= 9
+    resume("trainer.total_steps=12", "trainer.keep_checkpoints=1")
+    assert len(checkpoints_in(tmp_path / "run")) <= 2
+
+
+def test_lowering_keep_checkpoints_gets_past_a_full_disk(resume, tmp_path, monkeypatch):
+    run, save_file, present = tmp_path / "run", shards.save_file, []
+
+    def room_for_three(tensors, path):
+        present.append(len(checkpoints_in(run)))
+        if present[-1] >= 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save_file(tensors, path)
+
+    monkeypatch.setattr(shards, "save_file", room_for_three)
+    longer = ["trainer.total_steps=7", "trainer.checkpoint_interval=1"]
+    with pytest.raises(UserError, match=r"(?s)step 4 could not be saved.*lower trainer\.keep_checkpoints"):
+        resume(*longer)
+    assert len(resume(*longer, "trainer.keep_checkpoints=1")) == 7 and min(present) >= 1
+
+
+def test_damaged_weights_are_not_exported(resume, tmp_path):
+    with (tmp_path / "run/checkpoints/step_2/weights.safetensors").open("r+b") as file:
+        file.seek(-5000, 2)
+        file.write(bytes(500))
+    with pytest.raises(UserError, match=r"step_2/weights\.safetensors is damaged.*checksum"):
+        export(tmp_path / "run", tmp_path / "model")
+    assert not (tmp_path / "model").exists()

@@ -13,6 +13,7 @@ from tests.compat.make_released_runs import COLUMNS, HERE, MADE_IN, RUNS, STEPS,
 from vlm_rl.config import compose
 from vlm_rl.export import export
 from vlm_rl.main import train
+from vlm_rl.models.trained import checkpoints_in
 from vlm_rl.report import refresh
 
 
@@ -54,3 +55,9 @@ def test_it_exports_its_trained_weights(root, commit):
 def test_its_report_shows_its_training_episodes(root, commit):
     page = refresh(root / commit).read_text()
     assert "Which?" in page and f'"step":{RUNS[commit][0]}' in page.replace(" ", "")
+
+
+def test_resuming_keeps_the_checkpoints_of_a_release_that_pruned_none(root):
+    before = list(checkpoints_in(root / "0a3f7df"))
+    resume(root, "0a3f7df")
+    assert len(before) == 6 and list(checkpoints_in(root / "0a3f7df"))[:6] == before

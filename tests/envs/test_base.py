@@ -8,7 +8,9 @@ import pytest
 from PIL import Image
 
 from tests.envs.helpers import build_env, make_task, play
+from vlm_rl.envs import BaseEnv
 from vlm_rl.envs.base import as_observation, with_instruction
+from vlm_rl.envs.judge import Judge
 from vlm_rl.errors import UserError
 from vlm_rl.types import Message
 
@@ -95,3 +97,13 @@ def test_the_examples_in_the_docs_work(tmp_path, monkeypatch):
     assert as_observation(play(second_chance, task, "blue")[1])[0].content[0].size == (128, 128)
     assert play(second_chance, task, "blue", "Red.")[2:] == (0.5, True, {"accuracy": 1, "attempts": 2})
     assert play(second_chance, task, "blue", "green", "pink")[2:4] == (0, True)
+
+
+def test_a_subclass_sets_its_own_concurrency_and_is_not_taken_for_a_judge():
+    class Own(BaseEnv):
+        def __init__(self, judge=None):
+            self.concurrency, self.judge = 4, judge
+
+    assert (Own().concurrency, Own().costly) == (4, False)
+    assert Own(Judge("http://127.0.0.1:1", "m")).costly
+    assert BaseEnv({"judge": {"_target_": "vlm_rl.envs.judge.Judge", "url": "http://127.0.0.1:1", "model": "m"}}).costly

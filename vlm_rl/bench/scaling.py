@@ -32,7 +32,7 @@ from vlm_rl.tracking.files import read_records
 from vlm_rl.types import Reply, Task
 from vlm_rl.utils.collectives import all_gather, barrier
 
-STEPS = 3  # the first is not counted: nothing has been prefetched for it
+STEPS = 4  # the first and last do not count: nothing is prefetched for the one, or during the other
 _BYTES_ACKED = struct.Struct("120xQ")  # in Linux's tcp_info
 
 
@@ -104,7 +104,7 @@ def measured_rank(image_port: int, settings: Settings) -> list[tuple[float, floa
             stack.enter_context(patch.object(owner, name, counted(getattr(owner, name))))
         stack.enter_context(redirect_stdout(io.StringIO()))
         run_rank(settings)
-    sent, of_model = ((last - first) / (STEPS - 1) for first, last in zip(marks[1], marks[-1], strict=True))
+    sent, of_model = ((last - first) / (STEPS - 2) for first, last in zip(marks[1], marks[-2], strict=True))
     return all_gather((sent, of_model, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
 
 
@@ -125,7 +125,7 @@ def measure(folder: Path, ranks: int, groups: int, side: int, seconds: float) ->
         settings.model.path = str(write_tiny_model("qwen2_vl", folder / "model"))
         settings.data.train, settings.output_dir = str(folder / "train.parquet"), str(folder / "run")
         sent, of_model, peaks = zip(*launch(partial(measured_rank, port), settings), strict=True)
-    steps = read_records(folder / "run/metrics.jsonl")[1:]
+    steps = read_records(folder / "run/metrics.jsonl")[1:-1]
     step, waiting = (fmean(record[key] for record in steps) for key in ("time/step", "time/data"))
     return (
         f"{ranks} ranks, {groups} images of {side} x {side}: {sum(of_model) / 1e6:.1f} MB of weights and gradients "

@@ -41,7 +41,7 @@ def _report(results: dict[Turn, list[Metrics]], work: Workload) -> Iterator[str]
         )
     for side, kind in (turn for turn in timed if turn[0] == "vlm_rl"):
         ours, theirs = medians[side, kind], medians.get(("TRL", NEW))
-        phases = {name: ours[f"time/{name}"] for name in ("rollout", "score", "update")}
+        phases = {name: ours[f"time/{name}"] for name in ("data", "rollout", "score", "update")}
         phases["the rest"] = ours["seconds"] - sum(phases.values())
         yield f"{kind}: " + ", ".join(f"{name} {seconds:.2f} s" for name, seconds in phases.items())
         if theirs:

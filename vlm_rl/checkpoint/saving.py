@@ -161,7 +161,8 @@ class Checkpoints:
 
     def set_aside(self, folder: Path) -> None:
         """One that has turned out to have diverged. Another run's is not ours to rename."""
-        if self._is_own(folder):
+        if self._is_own(folder) and folder.name.startswith("step_"):
+            _on_first_rank(self._run, lambda: remove_diverged(self._run))
             _on_first_rank(folder, lambda: folder.rename(folder.with_name(f"diverged_{folder.name}")))
 
     def adopt(self) -> None:

@@ -1,10 +1,13 @@
 """Loading on background threads, ahead of need."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from functools import partial
+from itertools import chain
+from queue import SimpleQueue
 from typing import Generic, TypeVar
+from weakref import finalize
 
 from vlm_rl.utils.background import in_background
 from vlm_rl.utils.signals import raise_if_stop_requested
@@ -21,24 +24,25 @@ class Prefetcher(Generic[Item]):
 
     def __init__(self, load: Callable[[int], Item]) -> None:
         self._load = load
-        self._ahead: list[tuple[int, Future[Item]]] = []
-        self._workers: list[Future[None]] = []
+        self._ahead: deque[tuple[int, Future[Item]]] = deque()
+        self._new_queue()
 
     def prefetch(self, indexes: Sequence[int]) -> None:
         """Start on these, and forget any others."""
-        known: dict[int, list[Future[Item]]] = {}
-        for index, future in self._ahead:
-            if future.done() or not future.cancel():
-                known.setdefault(index, []).append(future)
-        self._ahead, queue = [], deque[tuple[int, Future[Item]]]()
+        known: dict[int, list[Future[Item]]] = defaultdict(list)
+        while self._ahead:
+            index, future = self._ahead.pop()
+            known[index].append(future)
         for index in indexes:
-            if known.get(index):
+            if known[index]:
                 self._ahead.append((index, known[index].pop()))
             else:
                 self._ahead.append((index, Future()))
-                queue.append(self._ahead[-1])
-        self._workers = [worker for worker in self._workers if not worker.done()]
-        self._workers += [in_background(lambda: self._work(queue)) for _ in range(min(WORKERS, len(queue)))]
+                self._queue.put(self._ahead[-1])
+        for future in chain.from_iterable(known.values()):
+            future.cancel()
+        while len(self._workers) < min(WORKERS, len(indexes)):
+            self._workers.append(in_background(partial(_work, self._queue, self._load)))
 
     def take(self, indexes: Sequence[int]) -> Iterator[Item]:
         """Each one, in order. A request to stop ends the wait."""
@@ -46,19 +50,28 @@ class Prefetcher(Generic[Item]):
         while self._ahead:
             while not wait([self._ahead[0][1]], _POLL_SECONDS).done:
                 raise_if_stop_requested()
-            yield self._ahead.pop(0)[1].result()
+            yield self._ahead.popleft()[1].result()
 
     def close(self) -> None:
         """A thread that is inside pyarrow must not outlive the interpreter, but a dead server is not waited for."""
         self.prefetch([])
+        self._end_workers()
         wait(self._workers, _CLOSING_SECONDS)
+        self._new_queue()
 
-    def _work(self, queue: deque[tuple[int, Future[Item]]]) -> None:
-        with suppress(IndexError):
-            while True:
-                index, future = queue.popleft()
-                if future.set_running_or_notify_cancel():
-                    try:
-                        future.set_result(self._load(index))
-                    except BaseException as error:
-                        future.set_exception(error)
+    def _new_queue(self) -> None:
+        self._queue: SimpleQueue = SimpleQueue()
+        self._workers: list[Future[None]] = []
+        self._end_workers = finalize(self, self._queue.put, None)
+
+
+def _work(queue: SimpleQueue, load: Callable[[int], object]) -> None:
+    """Workers last, since each keeps its place in a parquet file. They are daemons, unlike an executor's."""
+    for index, future in iter(queue.get, None):
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(load(index))
+            except BaseException as error:
+                future.set_exception(error)
+        del future
+    queue.put(None)  # for the next one

@@ -7,14 +7,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from tests.helpers import colour_overrides, load_policy, noise, read_metrics, relative_error
+from tests.helpers import Jobs, colour_overrides, load_policy, noise, read_metrics, relative_error
 from vlm_rl.config import compose
 from vlm_rl.data.writer import user_prompt, write_parquet
 from vlm_rl.job.launch import launch
 from vlm_rl.main import run_rank, train
 from vlm_rl.models.shards import read_shards
 from vlm_rl.models.weights import stored_names
-from vlm_rl.utils import collectives
 
 TRAINED_VISION = "model.freeze_vision=false"
 CASES = {
@@ -30,13 +29,6 @@ CASES = {
     "plain": ("llava", [TRAINED_VISION, "algorithm=grpo", "trainer.groups_per_batch=3"]),
     "bfloat16": ("qwen3_vl", [TRAINED_VISION, "model.dtype=bfloat16", "algorithm.ppo_epochs=1"]),
 }
-
-
-class Jobs(list):
-    def __call__(self, _):
-        for settings in self:
-            run_rank(settings)
-            collectives.barrier()
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,7 @@ from vlm_rl.main import train
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.policy import Bundle
 from vlm_rl.rollout.engine import EngineDown, Fork, Request
+from vlm_rl.rollout.sglang import SglangEngine
 from vlm_rl.rollout.sglang.client import Client
 from vlm_rl.settings import SamplingSettings, Settings
 from vlm_rl.utils.background import in_background
@@ -156,3 +157,13 @@ def test_a_zoom_episode_completes(tiny, served, tmp_path):
     last = [episode for episode in pq.read_table(tmp_path / "episodes").to_pylist() if episode["step"] == 31]
     assert any(episode["stop_reason"] == "done" and len(episode["turn_image_digests"][-1]) == 1 for episode in last)
     assert read_metrics(tmp_path)[-1]["parity/logprob_max_abs"] < 1e-3
+
+
+def test_the_parity_guard_fires_when_samples_are_stale(tiny, served, tmp_path, monkeypatch):
+    overrides = [*served("qwen3_vl"), "rollout.max_staleness=1", "trainer.total_steps=6", "optim.lr=1e-4"]
+    sound = train_colours(tiny("qwen3_vl"), tmp_path / "sound", *overrides)
+    assert all(step["parity/logprob_max_abs"] < 1e-3 for step in sound) and "parity/stale_mean_abs" in sound[-1]
+    sync = SglangEngine.sync_weights
+    monkeypatch.setattr(SglangEngine, "sync_weights", lambda engine, source: engine._syncs or sync(engine, source))
+    with pytest.raises(UserError, match="sampler and trainer disagree"):
+        train_colours(tiny("qwen3_vl"), tmp_path / "unsynced", *overrides)

@@ -48,11 +48,13 @@ class QwenVL(FastFamily):
         return PromptImage(image, (rows, columns), rows * columns)
 
     def shrunk(self, image: PromptImage) -> PromptImage:
+        is_larger = image.image.width * image.image.height > image.num_tokens * self._token_side**2
+        return replace(image, image=self._resized(image)) if is_larger else image
+
+    def _resized(self, image: PromptImage) -> Image:
+        """As the image processor would do it, but a second time changes nothing."""
         height, width = (tokens * self._token_side for tokens in image.grid)
-        if width * height >= image.image.width * image.image.height:
-            return image
-        small = image.image.resize((width, height), self.image_processor.resample)
-        return replace(image, image=small) if self.lay_out(small).grid == image.grid else image
+        return image.image.resize((width, height), self.image_processor.resample)
 
     def image_text(self, image: PromptImage, placeholder: str) -> str:
         return placeholder * image.num_tokens
@@ -74,7 +76,7 @@ class QwenVL(FastFamily):
         return positions[:, None].expand(3, -1, -1)
 
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
-        inputs = self.image_processor(images=[image.image for image in images], return_tensors="pt")
+        inputs = self.image_processor(images=list(map(self._resized, images)), do_resize=False, return_tensors="pt")
         inputs = inputs.to(next(model.model.visual.parameters()).device)
         output = model.model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"], return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or [])]
