@@ -68,7 +68,7 @@ def score_and_step(folder, config):
     policy = load_policy(folder, freeze_vision=False, max_pixels=12544)
     backend, received = FsdpBackend(policy, config, with_reference=False), [0]
     groups = random_groups(policy.family, mixed_rows())
-    groups += [group_of(policy.family, ask(noise(2000, 2000, seed)), [[5, 6]]) for seed in range(4)]
+    groups += [group_of(policy.family, ask(noise(2000, 2000, seed)), [[5, 6], [7]]) for seed in range(4)]
     groups = [] if rank() else groups
     exchange = balancing.all_to_all
 
