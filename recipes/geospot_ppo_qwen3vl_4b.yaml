@@ -5,7 +5,8 @@ defaults:
   - override /curriculum: geospot
   - override /algorithm: ppo
 
-about: GeoSpot with PPO on OSV-5M, Qwen3-VL-4B. Set data.train and data.val to the output of data_prep.osv5m.
+about: GeoSpot with PPO on OSV-5M, Qwen3-VL-4B on 2 GPUs of 80 GB. Set data.train and data.val to the output of data_prep.osv5m.
+nproc: 2
 trainer:
   total_steps: 10000
   groups_per_batch: 8

@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 about: The same with LoRA, for one 24 GB card. Set data.train and data.val to the output of data_prep.osv5m.
+nproc: 1
 model:
   lora:
     rank: 32

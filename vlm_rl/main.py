@@ -25,6 +25,8 @@ log = logging.getLogger("vlm_rl.main")
 def train(settings: Settings) -> float | None:
     """Run a whole training job in `settings.output_dir`. Returns its final reward."""
     validate_training(settings)
+    if settings.check.step:
+        raise UserError("check.step is for `python -m vlm_rl.check`: run that, or remove it")
     if not settings.output_dir:
         raise UserError("output_dir is not set: name the run's folder")
     if settings.about:

@@ -108,6 +108,12 @@ class Prompt:
     def __add__(self, other: Prompt) -> Prompt:
         return Prompt(self.token_ids + other.token_ids, self.images + other.images)
 
+    def starts_with(self, other: Prompt) -> bool:
+        return self.token_ids[: len(other)] == other.token_ids and self.images[: len(other.images)] == other.images
+
+    def after(self, prefix: Prompt) -> Prompt:
+        return Prompt(self.token_ids[len(prefix) :], self.images[len(prefix.images) :])
+
 
 @dataclass(frozen=True, slots=True)
 class Turn:

@@ -176,6 +176,20 @@ def test_objective_and_gradient_equal_the_formula(name, overrides, formula, pack
     assert any(gradients["logprobs"])
 
 
+def test_dual_clipping_caps_the_ratio_of_negative_advantages_alone():
+    def dual_clipped(new):
+        def term(i, t):
+            usual = clipped(ratio(new, i, t), A[i])
+            return max(usual, 1.4 * A[i]) if A[i] < 0 else usual
+
+        return sequence_mean(term)
+
+    objective, gradients, metrics = run("grpo", kl_coef=0.0, dual_clip=1.4)
+    assert objective == close(dual_clipped(NEW)) and objective != close(run("grpo", kl_coef=0.0)[0])
+    assert gradients["logprobs"] == close(gradient(dual_clipped, NEW))
+    assert metrics["policy/clip_fraction"] == close(4 / 9)
+
+
 @pytest.mark.parametrize("value_clip", [None, 0.2])
 def test_ppo_value_and_entropy_gradients_equal_the_formula(value_clip):
     objective, gradients, _ = run("ppo", value_clip=value_clip)

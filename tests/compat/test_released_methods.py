@@ -4,6 +4,7 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 from vlm_rl.collector import Collector
 from vlm_rl.distributed import barrier, merged, rank, shared_map
 from vlm_rl.launch import launch
@@ -63,3 +64,14 @@ def test_a_renamed_method_may_be_overridden_under_its_older_name():
             return "asleep"
 
     assert Own().sleep() == "asleep"
+
+
+def test_the_padded_cache_still_attends():
+    from vlm_rl.rollout.kv_cache import GroupCache
+
+    cache, (query, key, value) = GroupCache((1, 1, 16), torch.zeros(1), [3], [[0]]), torch.randn(3, 1, 1, 16)
+    cache.make_room(1)
+    prompt = cache.prompts[0].normal_()[:, 0, 0, :3]
+    cache.begin_token()
+    keys, values = torch.cat([prompt[0], key[0]]), torch.cat([prompt[1], value[0]])
+    torch.testing.assert_close(cache(0, query, key, value, 0.3)[0], (query[0] @ keys.T * 0.3).softmax(-1) @ values)

@@ -29,7 +29,7 @@ ONE_PROCESS = (
 
 def run(model, folder, *overrides):
     small = "trainer.total_steps=2 trainer.groups_per_batch=2 eval.num_episodes=2 sampling.max_new_tokens=4"
-    where = [f"model.path={model}", "model.max_pixels=16384", f"output_dir={folder}"]
+    where = [f"model.path={model}", "model.max_pixels=16384", "model.min_pixels=null", f"output_dir={folder}"]
     train(compose([*small.split(), *ONE_PROCESS.split(), *where, *overrides]))
     return read_metrics(folder)
 
@@ -42,7 +42,8 @@ def test_a_recipe_trains_and_evaluates(tiny, tmp_path, recipe):
     family = next(family for name, family in STAND_INS.items() if name in settings.model.path)
     data = [f"data.{split}='drawn://{env}/{split}?rows=4'" for split in ("train", "val")]
     warm_start = f"trainer.sft_steps={min(settings.trainer.sft_steps, 1)}"
-    last = run(tiny(family), tmp_path, f"+recipe={recipe}", warm_start, *data)[-1]
+    mini_batches = f"algorithm.mini_batches={min(settings.algorithm.mini_batches, 2)}"
+    last = run(tiny(family), tmp_path, f"+recipe={recipe}", warm_start, mini_batches, *data)[-1]
     assert last["step"] == 2 and last["reward/failed"] == 0
     assert last["parity/logprob_mean_abs"] < 0.05  # bfloat16 where there is a GPU
     assert json.loads((tmp_path / "eval.json").read_text())["model"]["episodes"] == 2
@@ -51,9 +52,30 @@ def test_a_recipe_trains_and_evaluates(tiny, tmp_path, recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_for_several_gpus_samples_with_sglang(recipe):
+def test_a_recipe_for_many_gpus_samples_with_sglang(recipe):
     settings = compose([f"+recipe={recipe}"])
-    assert (settings.rollout.name == "sglang") == (settings.nproc > 1 or settings.backend.name == "megatron")
+    assert (settings.rollout.name == "sglang") == (settings.nproc > 2 or settings.backend.name == "megatron")
+
+
+@pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe.startswith("geo3k_grpo_")])
+def test_a_full_size_geo3k_recipe_has_easyr1s_settings_and_names_its_result(recipe):
+    settings = compose([f"+recipe={recipe}"])
+    algorithm, trainer = settings.algorithm, settings.trainer
+    assert (trainer.total_steps * algorithm.mini_batches, trainer.groups_per_batch, algorithm.group_size) == (
+        240,
+        512,
+        5,
+    )
+    assert (algorithm.clip_epsilon, algorithm.clip_epsilon_high, algorithm.dual_clip) == (0.2, 0.3, 3)
+    assert (algorithm.normalizer, algorithm.kl_coef, settings.optim.weight_decay) == ("token", 0.01, 0.01)
+    assert (settings.model.freeze_vision, settings.model.min_pixels, settings.eval.temperature) == (False, 262144, 0.6)
+    assert settings.rollout.memory_fraction == 0.6 and re.search(r"from 0\.\d\d to 0\.\d\d", settings.about)
+
+
+@pytest.mark.parametrize("override", ["rollout=embedded", "rollout.url=http://127.0.0.1:1", "algorithm=sapo"])
+def test_a_geo3k_recipes_settings_give_way_to_another_engine_or_algorithm(override):
+    settings = compose(["+recipe=geo3k_grpo_qwen25vl_7b", override])
+    assert None in (settings.rollout.memory_fraction, settings.algorithm.dual_clip)
 
 
 def test_mixed_envs_are_drawn_by_weight_and_reported_apart(tiny, tmp_path):

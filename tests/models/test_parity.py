@@ -7,6 +7,7 @@ from tests.helpers import (
     FAST_FAMILIES,
     PLAIN_FAMILIES,
     ask,
+    group_of,
     load_policy,
     mixed_rows,
     noise,
@@ -20,6 +21,7 @@ from vlm_rl.models.ops.kernels import recompute_layers
 from vlm_rl.models.policy import Bundle
 from vlm_rl.rollout.engine import Fork, Request
 from vlm_rl.settings import SamplingSettings, Settings
+from vlm_rl.types import Message
 
 TEMPERATURE = 0.8
 
@@ -94,6 +96,38 @@ def test_logprobs_and_gradients_equal_plain_transformers(tiny, device, family, f
     assert policy.trains_vision != freeze_vision
     assert_sampler_matches(policy, reference, mixed_rows())
     assert_trainer_matches(policy, reference, mixed_rows())
+
+
+def rows_with_system_prompts():
+    """Two kinds, one row with none, and one whose whole text is the beginning of another's."""
+    first, second = (Message("system", (text * 12,)) for text in ("Look with care. ", "Say where it is! "))
+    two, none, one, three = mixed_rows()
+    return [
+        (first, *two),
+        (second, *one),
+        none,
+        (first, *three),
+        (second, *two),
+        (first, *none[1:]),
+        (first, *none[1:]),
+    ]
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3"])
+def test_text_that_groups_share_is_computed_once_and_changes_nothing(tiny, device, family):
+    policy, rows, tokens = load_policy(tiny(family), freeze_vision=False, device=device), rows_with_system_prompts(), []
+    reference = reference_for(policy, tiny(family), device)
+    assert_sampler_matches(policy, reference, rows)
+    assert_trainer_matches(policy, reference, rows)
+
+    groups = [group_of(policy.family, row, [[5]]) for row in rows]
+    system = min(len(policy.family.chat.encode(row[0].content[0].strip())) for row in rows[:2])
+    budget = sum(len(group.prompt) + 1 for group in groups) - 4 * system
+    [bundles] = micro_batches(bundles_of(groups), budget, policy.family.image_token_id)
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens.append(len(ids[0])))
+    policy(bundles, 1.0)
+    build_engine(policy, Settings()).generate([Request(one.prompt, [Fork(0, 1)]) for one in groups], SamplingSettings())
+    assert tokens[0] == sum(tokens[1:]) <= budget
 
 
 @pytest.mark.parametrize("family", PLAIN_FAMILIES)

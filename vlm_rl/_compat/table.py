@@ -37,7 +37,7 @@ _TABLE = {
     "models.smolvlm": "models.families.smolvlm",
     "paths": "utils.paths",
     "pruning": "checkpoint.pruning",
-    "rollout.kv_cache": "rollout.embedded.kv_cache",
+    "rollout.kv_cache": "_compat.group_cache",
     "rollout.plain": "rollout.embedded.plain",
     "rollout.sampling": "rollout.embedded.sampling",
     "seeds": "utils.seeds",

@@ -228,7 +228,7 @@ class Algorithm:
             if kind == "cispo":
                 loss, held = losses.cispo_loss(ratio, logprobs, advantage, low, high)
             else:
-                loss, held = losses.clip_loss(ratio, advantage, low, high)
+                loss, held = losses.clip_loss(ratio, advantage, low, high, settings.dual_clip)
 
         per_token = {"policy/clip_fraction": held, "policy/approx_kl": losses.kl(old_logprobs, logprobs.detach(), "k3")}
         if settings.importance_cap is not None:

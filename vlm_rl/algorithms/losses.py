@@ -17,10 +17,16 @@ def episode_ratio(logprobs: Tensor, old_logprobs: Tensor, episode_index: Tensor,
     return ratio_of(logprobs - logprobs.detach(), -mean[episode_index])
 
 
-def clip_loss(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+def clip_loss(
+    ratio: Tensor, advantages: Tensor, low: float, high: float, dual_clip: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """`dual_clip` (Ye et al. 2020) also caps the ratio where the advantage is negative, which clipping leaves free."""
     plain = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - low, 1 + high)
     held = clipped > plain
+    if dual_clip is not None:
+        capped = (advantages < 0) & (ratio > dual_clip)
+        clipped, held = torch.where(capped, -advantages * dual_clip, clipped), held | capped
     return torch.where(held, clipped, plain), held
 
 

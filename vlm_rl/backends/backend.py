@@ -17,7 +17,7 @@ from vlm_rl.backends.micro_batches import episodes_in, evened, joined, micro_bat
 from vlm_rl.backends.schedule import lr_scale
 from vlm_rl.errors import UserError
 from vlm_rl.models.parts import is_adapter
-from vlm_rl.models.policy import Bundle, Policy
+from vlm_rl.models.policy import Bundle, FastPolicy, Policy
 from vlm_rl.models.shards import NamedShards, read_shards, write_shards
 from vlm_rl.models.trained import OPTIMIZER_FILE, WEIGHTS_FILE
 from vlm_rl.models.weights import NamedTensors, trained_weights
@@ -163,7 +163,8 @@ class Backend(ABC):
     def _pass(self, own: list[Bundle], consume: Consume, reference: bool) -> Placement:
         (replica, replicas), max_tokens = self._place, self._settings.backend.max_tokens_per_pack
         placement = Placement(own, replica, self.policy.family, least_tokens=max_tokens // 4)
-        batches = list(micro_batches(placement.bundles, max_tokens))
+        image_token_id = self.policy.family.image_token_id if isinstance(self.policy, FastPolicy) else None
+        batches = list(micro_batches(placement.bundles, max_tokens, image_token_id))
         count = collectives.all_reduce_max(len(batches))
         batches = evened(batches, count, max_tokens) if replicas > 1 else batches
         errors: list[Exception] = []

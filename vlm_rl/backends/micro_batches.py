@@ -5,15 +5,30 @@ from dataclasses import fields
 
 import torch
 
+from vlm_rl.models.packing import shared_prefixes
 from vlm_rl.models.policy import Bundle
 from vlm_rl.types import Episode, Targets
 from vlm_rl.utils.batching import runs_that_fit
 
 
-def micro_batches(bundles: Iterable[Bundle], max_tokens: int) -> Iterator[list[Bundle]]:
-    """In order. A group over the budget is split, and each part gets its own copy of the prompt."""
+def micro_batches(
+    bundles: Iterable[Bundle], max_tokens: int, image_token_id: int | None = None
+) -> Iterator[list[Bundle]]:
+    """In order. A group over the budget is split, and each part gets its own copy of the prompt.
+
+    With `image_token_id`, text that a pack's prompts share counts once.
+    """
+
+    def fits(run: list[tuple[Bundle, int]]) -> bool:
+        excess = sum(tokens for _, tokens in run) - max_tokens
+        if excess <= 0 or image_token_id is None:
+            return excess <= 0
+        prefixes = shared_prefixes([part.prompt for part, _ in run], image_token_id)
+        each = [prefixes[part.prompt] for part, _ in run if part.prompt in prefixes]
+        return excess <= sum(map(len, each)) - sum(map(len, set(each)))
+
     parts = ((part, tokens) for bundle in bundles for part, tokens in _split(bundle, max_tokens))
-    for run in runs_that_fit(parts, lambda run: sum(tokens for _, tokens in run) <= max_tokens):
+    for run in runs_that_fit(parts, fits):
         yield [part for part, _ in run]
 
 

@@ -50,8 +50,17 @@ def _a_scoring_pass(trainer: Trainer) -> AbstractContextManager:
 
 def _stock_decoding(trainer: Trainer) -> AbstractContextManager:
     if trainer.backend.policy.device.type == "cuda":
-        return patch.object(trainer.collector.rollout.engine, "_graphed", False)
+        return patch.object(trainer.collector.rollout.engine, "_graphs", None)
     return patch("vlm_rl.rollout.embedded.engine.CpuDecoder", lambda policy: policy)
+
+
+@contextmanager
+def _no_compiled_kernels(trainer: Trainer) -> Iterator[None]:
+    from vlm_rl.models.ops.paged_attention import in_torch
+
+    engine = trainer.collector.rollout.engine
+    with patch("vlm_rl.models.ops.native.library", lambda: None), patch.object(engine, "_kernel", in_torch):
+        yield
 
 
 ABLATIONS: dict[str, Callable[[Trainer], AbstractContextManager]] = {
@@ -60,5 +69,5 @@ ABLATIONS: dict[str, Callable[[Trainer], AbstractContextManager]] = {
     "features kept from sampling to training": _no_kept_features,
     "old log-probs from the update's own pass": _a_scoring_pass,
     "the CPU decoder (on a GPU: CUDA graphs)": _stock_decoding,
-    "compiled kernels (a GPU has none)": lambda _: patch("vlm_rl.models.ops.native.library", lambda: None),
+    "compiled kernels (on a GPU: paged attention)": _no_compiled_kernels,
 }

@@ -13,7 +13,7 @@ from vlm_rl.types import Metrics
 _SEEDS, _STEPS, _WINDOW = 3, 30, 5
 
 
-def compare_learning(folder: Path) -> Iterator[str]:
+def lines(_: Workload, folder: Path) -> Iterator[str]:
     model = str(write_tiny_model("idefics3", folder / "tiny"))
     work = Workload(model, False, "cpu", "float32", groups=4, group_size=16, new_tokens=1, image_size=32)
     work = replace(work, schedule=(NEW,) * _STEPS, learning_rate=1e-3, learnable=True)

@@ -1,6 +1,8 @@
 """The arithmetic that a step cannot avoid, and how fast this machine multiplies matrices."""
 
+from collections.abc import Sequence
 from time import perf_counter
+from typing import Any
 
 import torch
 from PIL.Image import Image
@@ -10,6 +12,27 @@ from torch.utils.flop_counter import FlopCounterMode
 from vlm_rl.bench.workload import NEW, QUESTION, SEEN, Workload
 from vlm_rl.models.policy import FastPolicy
 from vlm_rl.types import Message, Metrics
+
+_PEAK_TFLOPS = {"H100": 989, "H200": 989, "H800": 989, "A100": 312, "A800": 312, "L40": 181, "L20": 119.5, "H20": 148}
+
+
+def peak_rate(device: torch.device) -> float:
+    """The maker's figure for bfloat16, which EasyR1's MFU divides by. 0 if there is none."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((rate * 1e12 for model, rate in _PEAK_TFLOPS.items() if model in name), 0.0)
+
+
+def easyr1_counts(text_config: Any, lengths: Sequence[int]) -> Metrics:
+    """As its `perf/total_num_tokens` and `FlopsCounter`: each episode counts its own prompt, and no tower counts."""
+    hidden, heads = text_config.hidden_size, text_config.num_attention_heads
+    head_size, layers = getattr(text_config, "head_dim", None) or hidden // heads, text_config.num_hidden_layers
+    mlp = 3 * text_config.intermediate_size
+    if experts := getattr(text_config, "num_experts", 0):
+        mlp = 3 * text_config.num_experts_per_tok * text_config.moe_intermediate_size + experts
+    attention = 2 * (heads + text_config.num_key_value_heads) * head_size
+    weights = hidden * (layers * (mlp + attention) + 2 * text_config.vocab_size)
+    flops = 6 * weights * sum(lengths) + 12 * sum(length**2 for length in lengths) * head_size * heads * layers
+    return {"tokens": sum(lengths), "easyr1_flops": flops}
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
@@ -35,12 +58,12 @@ def needed_flops(policy: FastPolicy, work: Workload, image: Image) -> dict[str, 
     config, layers = policy.family.text_config, policy.model.get_decoder().layers
     routed = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_experts", 1)
     matrices = sum(w.numel() * (routed if w.ndim == 3 else 1) for w in layers.parameters() if w.ndim > 1)
-    shared, own = len(prompt), work.new_tokens - 1
-    tokens = shared + work.group_size * own
-    pairs = shared * (shared + 1) / 2 + work.group_size * own * (shared + (own + 1) / 2)
+    shared, replies = len(prompt), work.reply_lengths()
+    tokens = work.groups * shared + sum(replies) - len(replies)
+    pairs = work.groups * shared * (shared + 1) / 2 + sum((own - 1) * (shared + own / 2) for own in replies)
     attention = 4 * pairs * len(layers) * layers[0].self_attn.q_proj.out_features
-    head = 2 * policy.model.get_output_embeddings().weight.numel() * work.group_size * work.new_tokens
-    text = work.groups * (2 * matrices * tokens + attention + head)
+    head = 2 * policy.model.get_output_embeddings().weight.numel() * sum(replies)
+    text = 2 * matrices * tokens + attention + head
 
     update = 3 * (text + vision * work.train_vision)
     seen = update + text + vision * work.train_vision

@@ -1,24 +1,32 @@
-"""Our side: the real trainer, with its data loading and logging."""
+"""Our side: the real trainer, with its data loading and logging. Another checkout of ours runs this file too."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, redirect_stderr, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from dataclasses import replace
 from io import StringIO
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
+
+import torch
 
 from vlm_rl.bench.ablations import ABLATIONS
-from vlm_rl.bench.limit import needed_flops
-from vlm_rl.bench.workload import NEW, QUESTION, SEEN, Workload
+from vlm_rl.bench.env import BenchEnv
+from vlm_rl.bench.limit import easyr1_counts, needed_flops
+from vlm_rl.bench.workload import NEW, PROFILED, QUESTION, SEEN, WARM_UP, Workload
 from vlm_rl.config import compose
 from vlm_rl.data.writer import user_prompt, write_parquet
 from vlm_rl.job.build import build_trainer
 from vlm_rl.job.tasks import Tasks
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.policy import FastPolicy
+from vlm_rl.rollout.engine import Engine, Request
 from vlm_rl.settings import Settings
 from vlm_rl.tracking import RunLog
 from vlm_rl.types import Group, Metrics
+
+_INSTRUCTION = "Look at the whole image with care, and say what you see before you answer. "
 
 
 class _Done(Exception):
@@ -29,7 +37,10 @@ def settings_for(work: Workload) -> Settings:
     settings = compose(
         [
             "env=custom",
-            "+env.rewards.bench._target_=vlm_rl.bench.workload.our_reward",
+            "env._target_=vlm_rl.bench.env.BenchEnv",
+            f"+env.turns={work.turns}",
+            f"+env.image_size={work.image_size}",
+            f"+env.warm_up_rows={work.groups * work.schedule.count(WARM_UP)}",
             "algorithm=grpo",
             "algorithm.kl_coef=0",
             "data.shuffle=false",
@@ -37,8 +48,10 @@ def settings_for(work: Workload) -> Settings:
             f"algorithm.group_size={work.group_size}",
             f"trainer.groups_per_batch={work.groups}",
             f"trainer.total_steps={len(work.schedule) + 1}",
-            f"sampling.max_new_tokens={work.new_tokens}",
+            f"sampling.max_new_tokens={max(work.reply_lengths())}",
+            f"sampling.max_turns={work.turns}",
             f"backend.max_tokens_per_pack={work.pack_tokens}",
+            f"backend.gradient_checkpointing={work.gradient_checkpointing}",
             f"optim.lr={work.learning_rate}",
             f"model.device={work.device}",
             f"model.dtype={work.dtype}",
@@ -56,48 +69,84 @@ def loader_for(work: Workload, settings: Settings) -> ModelLoader:
             return work.load_model(), {}
 
     loader = Loader(settings.model)
-    loader.family.stop_ids = frozenset()  # every reply runs to the limit
+    loader.family.stop_ids = frozenset()  # every reply runs to its limit
     return loader
 
 
 def run(work: Workload, folder: Path, ready: Callable[[], None], step_done: Callable[[Metrics], None]) -> None:
     settings, rows = settings_for(work), work.rows()
     settings.output_dir, settings.data.train = str(folder), str(folder / "train.parquet")
+    loader = loader_for(work, settings)
+    family = loader.family
+    instructions = family.chat.decode(family.chat.encode(_INSTRUCTION * work.system_tokens)[: work.system_tokens])
+    system = [{"role": "system", "content": instructions}] if instructions else []
     records = (
-        {
-            "data_source": "bench",
-            "prompt": user_prompt(QUESTION, 1),
-            "images": [image],
-            "ability": "",
-            "reward_model": {"style": "rule", "ground_truth": label},
-            "extra_info": {"index": index},
-        }
+        {"prompt": system + user_prompt(QUESTION, 1), "images": [image], "reward_model": {"ground_truth": label}}
+        | {"data_source": "bench", "ability": "", "extra_info": {"index": index}}
         for index, (image, label) in enumerate(rows)
     )
     write_parquet(records, folder / "train.parquet")
     tasks = Tasks(settings)
-    trainer = build_trainer(settings, tasks, tasks.open("train"), None, loader_for(work, settings))
+    trainer = build_trainer(settings, tasks, tasks.open("train"), None, loader)
     policy, limits = trainer.backend.policy, {}
-    if isinstance(policy, FastPolicy) and not work.learnable:
-        limits = needed_flops(policy, work, rows[0][0])
+    if isinstance(policy, FastPolicy):
+        if not (work.learnable or work.turns > 1 or work.system_tokens):
+            limits = needed_flops(policy, work, rows[work.groups // 2][0])
+        [env] = tasks.envs.values()
+        assert isinstance(env, BenchEnv)
+        with torch.no_grad():
+            policy.image_features([family.render(observation).images[0] for observation in env.observations])
+        family.stop_ids = frozenset(range(len(policy.bias)))  # the engine has read them; now no turn counts as cut off
+
+    def begin(kind: str) -> None:
+        if isinstance(policy, FastPolicy):
+            # On a GPU, warming up must meet the real shapes, for their graphs.
+            lengths = work.reply_lengths(NEW if kind == WARM_UP and work.device == "cuda" else kind)
+            this_step.enter_context(_with_lengths(trainer.collector.rollout.engine, lengths))
+        if kind in ABLATIONS:
+            this_step.enter_context(ABLATIONS[kind](trainer))
+        if kind == PROFILED:
+            this_step.enter_context(_profiled(Path(work.profile), work.device))
 
     class Log(RunLog):
         def log_step(self, step: int, groups: Sequence[Group], metrics: Mapping[str, float]) -> None:
             super().log_step(step, groups, metrics)
-            episodes = [episode for group in groups for episode in group.episodes]
+            this_step.close()
+            episodes = [(len(group.prompt), episode) for group in groups for episode in group.episodes]
             seen = {
-                "prompt_tokens": fmean(len(group.prompt) for group in groups),
-                "reply_tokens": fmean(len(episode.reply_token_ids) for episode in episodes),
-                "reward/mean": fmean(episode.reward or 0.0 for episode in episodes),
+                "prompt_tokens": fmean(prompt for prompt, _ in episodes),
+                "reply_tokens": fmean(len(episode.reply_token_ids) for _, episode in episodes),
+                "reward/mean": fmean(episode.reward or 0.0 for _, episode in episodes),
             }
-            step_done({**metrics, **seen, **limits.get(SEEN if work.schedule[step - 1] == SEEN else NEW, {})})
-            turned_off.close()
+            counts = easyr1_counts(family.text_config, [prompt + episode.branch_length for prompt, episode in episodes])
+            step_done({**metrics, **seen, **counts, **limits.get(SEEN if work.schedule[step - 1] == SEEN else NEW, {})})
             if step == len(work.schedule):
                 raise _Done
-            if work.schedule[step] in ABLATIONS:
-                turned_off.enter_context(ABLATIONS[work.schedule[step]](trainer))
+            begin(work.schedule[step])
 
     quiet = redirect_stderr(StringIO())  # no progress bar
-    with suppress(_Done), ExitStack() as turned_off, quiet, Log(folder, settings.trainer.total_steps, 0) as log:
+    with suppress(_Done), ExitStack() as this_step, quiet, Log(folder, settings.trainer.total_steps, 0) as log:
         ready()
+        begin(work.schedule[0])
         trainer.run(log)
+
+
+@contextmanager
+def _with_lengths(engine: Engine, lengths: Sequence[int]) -> Iterator[None]:
+    generate = engine.generate
+
+    def limited(requests: Sequence[Request], sampling: Any) -> Any:
+        limits = iter(lengths)
+        forks = ([replace(fork, max_new_tokens=next(limits)) for fork in request.forks] for request in requests)
+        return generate([Request(request.prompt, next(forks)) for request in requests], sampling)
+
+    with patch.object(engine, "generate", limited):
+        yield
+
+
+@contextmanager
+def _profiled(path: Path, device: str) -> Iterator[None]:
+    with torch.profiler.profile() as profiler:
+        yield
+    order = "self_device_time_total" if device == "cuda" else "self_cpu_time_total"
+    path.write_text(profiler.key_averages().table(sort_by=order, row_limit=60, max_name_column_width=80))

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 
 from PIL.Image import Image
 
 from vlm_rl.bench.ours import loader_for, settings_for
-from vlm_rl.bench.workload import NEW, QUESTION, Workload, prompt_text
+from vlm_rl.bench.plain_side import generate, padded_inputs
+from vlm_rl.bench.workload import NEW, QUESTION, Workload
 from vlm_rl.job.build import build_engine
 from vlm_rl.rollout.engine import Fork, Request
 from vlm_rl.types import Message
 
 
-def compare_sampling(work: Workload, repeats: int) -> Iterator[str]:
+def lines(work: Workload, folder: Path) -> Iterator[str]:
+    repeats = len(work.schedule)
     sides = {"vlm_rl": _ours(work), "generate": _generate(work)}
     images = iter(image for image, _ in replace(work, groups=8 * repeats + 2, schedule=(NEW,)).rows())
 
@@ -53,12 +56,10 @@ def _ours(work: Workload) -> Callable[[Image, int, int], int]:
 
 
 def _generate(work: Workload) -> Callable[[Image, int, int], int]:
-    model, processor = work.load_model().eval(), work.load_processor()
+    model, family = work.load_model().eval(), loader_for(work, settings_for(work)).family
 
     def sample(image: Image, replies: int, tokens: int) -> int:
-        inputs = processor(text=[prompt_text(processor)], images=[[image]], return_tensors="pt").to(model.device)
-        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "num_return_sequences": replies}
-        output = model.generate(**inputs, **lengths, do_sample=True, top_k=0, top_p=1.0, temperature=1.0)
-        return output[:, inputs["input_ids"].shape[1] :].cpu().numel()
+        inputs = padded_inputs(model, family, [image], 1)
+        return generate(model, family, inputs, [tokens] * replies, copies=replies).cpu().numel()
 
     return sample

@@ -1,90 +1,65 @@
-"""Each side in a process of its own, for its own peak memory. They take turns, a step at a time."""
+"""Each side in a process of its own: for its own peak memory, and so that it fails or is stopped alone."""
 
-import importlib
-import multiprocessing
-import resource
+import subprocess
 import sys
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
-from multiprocessing.connection import Connection
+import tempfile
+from dataclasses import asdict
+from multiprocessing import Pipe
 from pathlib import Path
-from time import perf_counter
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
-from vlm_rl.bench.workload import NEW, SEEN, Workload
-from vlm_rl.errors import UserError, exit_on_user_error
-from vlm_rl.job.allocator import tune_allocator
-from vlm_rl.types import Metrics
-
-MODULES = {"vlm_rl": "vlm_rl.bench.ours", "TRL": "vlm_rl.bench.trl_side"}
-
-Turn = tuple[str, str]  # a side, and the kind of step
+from vlm_rl.bench.workload import Workload
 
 
-def take_turns(
-    work: Workload, turns: list[Turn], folder: Path, flop_rate: Callable[[], float] = float
-) -> dict[Turn, list[Metrics]]:
-    """A shared machine's speed drifts, so `flop_rate` is asked just before and after each of our timed steps."""
-    context = multiprocessing.get_context("spawn")
-    pipes: dict[str, Connection] = {}
-    workers: list[Any] = []
-    steps: dict[Turn, list[Metrics]] = defaultdict(list)
-    try:
-        for side, kind in turns:
-            try:
-                if side not in pipes:
-                    own = replace(work, schedule=tuple(kind for taker, kind in turns if taker == side))
-                    pipes[side], theirs = context.Pipe()
-                    workers.append(context.Process(target=_work, args=(side, own, folder / side, theirs)))
-                    workers[-1].start()
-                    theirs.close()
-                    pipes[side].recv()  # it has loaded
-                rate = flop_rate if side == "vlm_rl" and kind in (NEW, SEEN) else float
-                before = rate()
-                pipes[side].send("go")
-                steps[side, kind].append({**pipes[side].recv(), "flop_rate": (before + rate()) / 2})
-            except (EOFError, OSError):
-                raise UserError(f"the {side} side failed: see its error above, or else memory ran out") from None
-            print(f"{side}, {kind}: {steps[side, kind][-1]['seconds']:.2f} s", file=sys.stderr)
-    finally:
-        for pipe in pipes.values():
-            pipe.close()
-        for worker in workers:
-            worker.join(timeout=10)
-            worker.kill()
-            worker.join()
-    return steps
+class Side(NamedTuple):
+    name: str
+    module: str  # of this package
+    checkout: str = ""  # whose code it runs, if not this one's
 
 
-def _work(side: str, work: Workload, folder: Path, pipe: Connection) -> None:
-    if side == "vlm_rl":
-        tune_allocator()  # as `launch` does
-    import torch
+OURS, TRL, PLAIN = Side("vlm_rl", "ours"), Side("TRL", "trl_side"), Side("plain transformers", "plain_side")
 
-    start = 0.0
 
-    def wait_for_turn() -> None:
-        nonlocal start
+class SideFailed(Exception):
+    pass
+
+
+class Worker:
+    """It has `seconds` of its own work in all, and must end by `deadline`, on the monotonic clock."""
+
+    def __init__(self, side: Side, work: Workload, folder: Path, seconds: float, deadline: float) -> None:
+        self._seconds, self._deadline = seconds, deadline
+        self._pipe, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), str(theirs.fileno())]
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdout=2)
+        self._pipe.send((side.module, side.checkout, asdict(work), Path(tempfile.mkdtemp(dir=folder))))
+
+    @property
+    def seconds_left(self) -> float:
+        return min(self._seconds, self._deadline - monotonic())
+
+    def take_step(self) -> dict[str, Any]:
+        return self.receive(after="go")
+
+    def receive(self, after: str = "") -> dict[str, Any]:
+        start = monotonic()
         try:
-            pipe.recv()
-        except EOFError:
-            raise SystemExit from None
-        start = perf_counter()
+            if after:
+                self._pipe.send(after)
+            if not self._pipe.poll(max(self.seconds_left, 0)):
+                raise SideFailed("it reached its time limit")
+            message = self._pipe.recv()
+        except (EOFError, OSError):
+            code = self._process.wait()
+            raise SideFailed(f"it died with exit code {code}" + ", probably out of memory" * (code == -9)) from None
+        self._seconds -= monotonic() - start
+        if "error" in message:
+            raise SideFailed(message["error"])
+        return message
 
-    def step_done(metrics: Metrics) -> None:
-        if work.device == "cuda":
-            torch.cuda.synchronize()
-            peak = torch.cuda.max_memory_allocated()
-        else:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        pipe.send({**metrics, "seconds": perf_counter() - start, "peak_bytes": peak})
-        wait_for_turn()
-
-    def ready() -> None:
-        pipe.send({})
-        wait_for_turn()
-
-    folder.mkdir()
-    with exit_on_user_error():
-        importlib.import_module(MODULES[side]).run(work, folder, ready, step_done)
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._pipe.close()

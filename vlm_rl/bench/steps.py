@@ -1,62 +1,85 @@
 """The GRPO step: whose turn it is, and the table of results."""
 
-from collections.abc import Iterator
-from functools import partial
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from statistics import median
 
-import torch
-
-from vlm_rl.bench.ablations import ABLATIONS
-from vlm_rl.bench.limit import matmul_rate
-from vlm_rl.bench.sides import Turn, take_turns
-from vlm_rl.bench.workload import NEW, SEEN, WARM_UP, Workload
+from vlm_rl.bench.results import Results
+from vlm_rl.bench.sides import OURS, Side, SideFailed, Worker
+from vlm_rl.bench.workload import NEW, PROFILED, SEEN, WARM_UP, Workload
 from vlm_rl.types import Metrics
 
-
-def compare_steps(work: Workload, parts: list[str], steps: int, warm_up: int, trl: bool, folder: Path) -> Iterator[str]:
-    sides = ["vlm_rl", "TRL"] if trl else ["vlm_rl"]
-    # TRL keeps nothing of an image, so its one figure serves both kinds.
-    a_round = [("vlm_rl", NEW), *[("vlm_rl", SEEN)] * ("seen" in parts), *[("TRL", NEW)] * trl]
-    turns = [(side, WARM_UP) for side in sides] * warm_up + a_round * steps
-    turns += [("vlm_rl", name) for name in ABLATIONS if "ablations" in parts]
-    # Two models and their optimisers do not fit one GPU together, so there each side runs alone.
-    sittings = [[turn for turn in turns if turn[0] == side] for side in sides] if work.device == "cuda" else [turns]
-    rate = partial(matmul_rate, torch.device(work.device), getattr(torch, work.dtype))
-    results = {turn: one for some in sittings for turn, one in take_turns(work, some, folder, rate).items()}
-    return _report(results, work)
+Turn = tuple[Side, str]  # and the kind of step
+Steps = dict[Turn, list[Metrics]]
 
 
-def _report(results: dict[Turn, list[Metrics]], work: Workload) -> Iterator[str]:
+def take_turns(work: Workload, turns: Sequence[Turn], start: Callable[[Side, Workload], Worker], out: Results) -> Steps:
+    """The sides take a step each in turn. One that fails, or has no time for another step, leaves the rest to go on."""
+    steps: Steps = defaultdict(list)
+    workers: dict[Side, Worker] = {}
+    stopped: set[Side] = set()
+    with ExitStack() as stack:
+        for side, kind in (turn for turn in turns if turn[0] not in stopped):
+            try:
+                if side not in workers:
+                    own = replace(work, schedule=tuple(kind for taker, kind in turns if taker == side))
+                    workers[side] = stack.enter_context(closing(start(side, own)))
+                    workers[side].receive()  # it has loaded
+                if (side, kind) in steps and steps[side, kind][-1]["seconds"] > workers[side].seconds_left:
+                    out.say(f"  {side.name} has no time for another step")
+                    stopped.add(side)
+                    continue
+                step = workers[side].take_step()
+            except SideFailed as error:
+                out.failed(side.name, error)
+                stopped.add(side)
+                workers[side].close()
+                continue
+            steps[side, kind].append(step)
+            figures = f"{step['seconds']:.2f} s, {step['tokens'] / step['seconds']:,.0f} tokens/s"
+            out.say(f"  {side.name}, {kind}: {figures}", side=side.name, kind=kind, **step)
+    return dict(steps)
+
+
+def report(results: Mapping[Turn, list[Metrics]]) -> Iterator[str]:
     medians = {turn: {key: median(step[key] for step in steps) for key in steps[0]} for turn, steps in results.items()}
     timed = [turn for turn in results if turn[1] in (NEW, SEEN)]
-    yield f"{'':28}{'s/step':>8}{'range':>18}{'tokens/s':>10}{'peak GB':>9}  prompt + reply tokens"
-    for turn in timed:
-        typical, seconds = medians[turn], [step["seconds"] for step in results[turn]]
-        tokens = work.groups * work.group_size * (typical["prompt_tokens"] + typical["reply_tokens"])
+    if timed:
+        yield f"{'':32}{'s/step':>8}{'range':>18}{'tokens/s':>10}{'MFU':>6}{'peak GB':>9}  prompt + reply tokens"
+    for side, kind in timed:
+        typical, seconds = medians[side, kind], [step["seconds"] for step in results[side, kind]]
+        rate = typical["peak_rate"] or typical["flop_rate"]
+        mfu = f"{typical['easyr1_flops'] / typical['time/update'] / rate:.0%}" if "time/update" in typical else "-"
         yield (
-            f"{', '.join(turn):28}{typical['seconds']:8.2f}{f'{min(seconds):.2f} to {max(seconds):.2f}':>18}"
-            f"{tokens / typical['seconds']:10.0f}{results[turn][-1]['peak_bytes'] / 1e9:9.2f}"
-            f"  {typical['prompt_tokens']:g} + {typical['reply_tokens']:g}"
+            f"{f'{side.name}, {kind}':32}{typical['seconds']:8.2f}{f'{min(seconds):.2f} to {max(seconds):.2f}':>18}"
+            f"{typical['tokens'] / typical['seconds']:10.0f}{mfu:>6}{results[side, kind][-1]['peak_bytes'] / 1e9:9.2f}"
+            f"  {typical['prompt_tokens']:.0f} + {typical['reply_tokens']:.0f}"
         )
-    for side, kind in (turn for turn in timed if turn[0] == "vlm_rl"):
-        ours, theirs = medians[side, kind], medians.get(("TRL", NEW))
-        phases = {name: ours[f"time/{name}"] for name in ("data", "rollout", "score", "update")}
-        phases["the rest"] = ours["seconds"] - sum(phases.values())
-        yield f"{kind}: " + ", ".join(f"{name} {seconds:.2f} s" for name, seconds in phases.items())
-        if theirs:
-            yield f"  {theirs['seconds'] / ours['seconds']:.1f}x as fast as TRL"
-        if "flops" in ours:
-            steps = results[side, kind]
-            shares = [step["flops"] / step["flop_rate"] / step["seconds"] for step in steps]
-            update = median(step["update_flops"] / step["flop_rate"] / step["time/update"] for step in steps)
-            rates = ", ".join(f"{step['flop_rate'] / 1e9:,.0f}" for step in steps)
-            yield (
-                f"  {median(shares):.0%} of the limit ({min(shares):.0%} to {max(shares):.0%}): "
-                f"{ours['flops'] / 1e9:,.0f} GFLOP at {rates} GFLOP/s. The update alone: {update:.0%}"
-            )
-    ours = medians["vlm_rl", NEW]
-    yield f"Sampler and trainer log-probs differ by {ours['parity/logprob_mean_abs']:.1e} on average."
-    for name in (name for name in ABLATIONS if ("vlm_rl", name) in medians):
-        slower = medians["vlm_rl", name]["seconds"]
-        yield f"without {name:42}{slower:8.2f} s {slower / ours['seconds']:5.2f}x"
+    for side, kind in (turn for turn in timed if "time/update" in medians[turn]):
+        typical = medians[side, kind]
+        phases = {name: typical.get(f"time/{name}", 0.0) for name in ("data", "rollout", "score", "update")}
+        phases["the rest"] = typical["seconds"] - sum(phases.values())
+        yield f"{side.name}, {kind}: " + ", ".join(f"{name} {seconds:.2f} s" for name, seconds in phases.items())
+        if side == OURS:
+            for other in (turn for turn in timed if turn[0] != OURS):
+                memory = results[side, kind][-1]["peak_bytes"] / results[other][-1]["peak_bytes"]
+                speed = medians[other]["seconds"] / typical["seconds"]
+                yield f"  {speed:.2f}x as fast as {other[0].name}, in {memory:.2f} of its memory"
+            yield from _against_the_limit(results[side, kind])
+            yield f"  sampler and trainer log-probs differ by {typical['parity/logprob_mean_abs']:.1e} on average"
+    for side, name in (turn for turn in results if turn[1] not in (NEW, SEEN, WARM_UP, PROFILED)):
+        slower = medians[side, name]["seconds"]
+        yield f"without {name:46}{slower:8.2f} s {slower / medians[side, NEW]['seconds']:5.2f}x"
+
+
+def _against_the_limit(steps: Sequence[Metrics]) -> Iterator[str]:
+    if "flops" in steps[0]:
+        shares = [step["flops"] / step["flop_rate"] / step["seconds"] for step in steps]
+        update = median(step["update_flops"] / step["flop_rate"] / step["time/update"] for step in steps)
+        rates = ", ".join(f"{step['flop_rate'] / 1e9:,.0f}" for step in steps)
+        yield (
+            f"  {median(shares):.0%} of the limit ({min(shares):.0%} to {max(shares):.0%}): "
+            f"{steps[0]['flops'] / 1e9:,.0f} GFLOP at {rates} GFLOP/s. The update alone: {update:.0%}"
+        )

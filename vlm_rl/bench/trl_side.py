@@ -9,6 +9,7 @@ from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from vlm_rl.bench.limit import easyr1_counts
 from vlm_rl.bench.workload import QUESTION, Workload, placeholder_ids, prompt_text, score
 from vlm_rl.models.parts import vision_parameters
 from vlm_rl.types import Metrics
@@ -24,7 +25,17 @@ def run(work: Workload, folder: Path, ready: Callable[[], None], step_done: Call
     def reward(completion_ids: list[list[int]], label: list[str], **_: Any) -> list[float]:
         rewards = [score(ids[0], one) for ids, one in zip(completion_ids, label, strict=True)]
         metrics.update({"reply_tokens": fmean(map(len, completion_ids)), "reward/mean": fmean(rewards)})
+        lengths = [len(prompt_ids) + len(ids) for ids in completion_ids]
+        metrics.update(easyr1_counts(model.config.get_text_config(), lengths))
         return rewards
+
+    generate, kinds = model.generate, iter(work.schedule)
+
+    def generate_to_length(*arguments: Any, **keywords: Any) -> Any:
+        length = max(work.reply_lengths(next(kinds)))  # a warm-up is short
+        return generate(*arguments, **keywords, min_new_tokens=length, max_new_tokens=length)
+
+    model.generate = generate_to_length
 
     class Report(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -40,13 +51,13 @@ def run(work: Workload, folder: Path, ready: Callable[[], None], step_done: Call
         seed=work.seed,
         use_cpu=work.device == "cpu",
         bf16=work.dtype == "bfloat16",
-        gradient_checkpointing=False,
+        gradient_checkpointing=work.gradient_checkpointing,
         use_liger_kernel=work.trl_liger,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=episodes // micro_batch,
         num_generations=work.group_size,
         max_completion_length=work.new_tokens,
-        generation_kwargs={"min_new_tokens": work.new_tokens, "suppress_tokens": placeholder_ids(model.config)},
+        generation_kwargs={"suppress_tokens": placeholder_ids(model.config)},
         beta=0.0,
         learning_rate=work.learning_rate,
         lr_scheduler_type="constant",

@@ -1,14 +1,18 @@
 """The work that both sides are given: the same model, precision, images, prompt and token counts."""
 
+import math
 import random
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 QUESTION = "Where was this photo taken?"
-NEW, SEEN, WARM_UP = "new images", "images seen before", "warm-up"
+NEW, SEEN, WARM_UP, PROFILED = "new images", "images seen before", "warm-up", "profiled"
+LONGEST_REPLY = 2048  # of uneven ones
+_SHORT_REPLY = {WARM_UP: 32, PROFILED: 256}
 
 
 @dataclass(frozen=True)
@@ -19,30 +23,43 @@ class Workload:
     dtype: str
     groups: int
     group_size: int
-    new_tokens: int
+    new_tokens: int  # a turn; the median, if they are uneven
     image_size: int
     pack_tokens: int = 4096
     trl_micro_batch: int | None = None
     trl_liger: bool = False
     train_vision: bool = False
-    schedule: tuple[str, ...] = ()  # the kind of each step: one of the three above, or an optimisation to turn off
+    gradient_checkpointing: bool = False
+    length_sigma: float = 0.0  # of the log of a reply's length
+    image_growth: float = 1.0  # the last group's side, as a multiple of the first's
+    turns: int = 1
+    system_tokens: int = 0
+    schedule: tuple[str, ...] = ()  # the kind of each step: one of the four above, or an optimisation to turn off
+    profile: str = ""  # the file for a profiled step
     learning_rate: float = 1e-6
     learnable: bool = False  # red and blue images with a reward to learn, instead of noise with a random one
     seed: int = 0
 
     def rows(self) -> list[tuple[Image.Image, str]]:
         """An image and a label for each group of each step, and a step to spare for loaders that read ahead."""
-        dice, side = np.random.default_rng(0), (self.image_size, self.image_size)
-        rows: list[tuple[Image.Image, str]] = []
+        dice, rows = np.random.default_rng(0), list[tuple[Image.Image, str]]()
+        sides = np.linspace(1, self.image_growth, self.groups) * self.image_size
         for kind in (*self.schedule, NEW):
-            for colour in (("red", "blue")[group % 2] for group in range(self.groups)):
+            for group, side in enumerate(map(round, sides)):
                 if self.learnable:
-                    rows.append((Image.new("RGB", side, colour), colour))
-                elif kind == SEEN:
-                    rows.append(rows[-self.groups])
+                    colour = ("red", "blue")[group % 2]
+                    rows.append((Image.new("RGB", (side, side), colour), colour))
                 else:
-                    rows.append((Image.fromarray(dice.integers(0, 256, (16, 16, 3), dtype=np.uint8)).resize(side), ""))
+                    rows.append(rows[-self.groups] if kind == SEEN else (noise_image(dice, side), ""))
         return rows
+
+    def reply_lengths(self, kind: str = NEW) -> list[int]:
+        """Of each episode of a step: evenly spaced quantiles of a log-normal, in a fixed order."""
+        count = self.groups * self.group_size
+        spread = (self.length_sigma * NormalDist().inv_cdf((rank + 0.5) / count) for rank in range(count))
+        longest = _SHORT_REPLY.get(kind, max(LONGEST_REPLY, self.new_tokens))
+        lengths = [min(max(round(self.new_tokens * math.exp(shift)), 1), longest) for shift in spread]
+        return random.Random(0).sample(lengths, count)
 
     def load_model(self) -> Any:
         import torch
@@ -66,7 +83,11 @@ class Workload:
 
     @property
     def max_pixels(self) -> int:
-        return max(self.image_size, 512) ** 2
+        return max(round(self.image_size * self.image_growth), 512) ** 2
+
+
+def noise_image(dice: np.random.Generator, side: int) -> Image.Image:
+    return Image.fromarray(dice.integers(0, 256, (16, 16, 3), dtype=np.uint8)).resize((side, side))
 
 
 def prompt_text(processor: Any) -> str:
@@ -82,7 +103,3 @@ def placeholder_ids(config: Any) -> list[int]:
 def score(first_token: int, label: str) -> float:
     """Without a label it is random, and so never tied: no group is skipped. With one, red asks for an even token."""
     return float((first_token % 2 == 0) == (label == "red")) if label else random.random()
-
-
-def our_reward(reply: Any, task: Any) -> float:
-    return score(reply.token_ids[0], task.row.ground_truth)

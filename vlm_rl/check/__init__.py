@@ -1,4 +1,4 @@
-"""Find trouble before training, with no weights loaded: python -m vlm_rl.check +recipe=NAME [overrides]"""
+"""Find trouble before training: python -m vlm_rl.check +recipe=NAME [overrides] [+check.step=true]"""
 
 import logging
 
@@ -37,12 +37,16 @@ def check(settings: Settings) -> None:
 
         check_model(loader.family, settings)
     print(describe_memory(loader, settings, ranks), flush=True)
-    faults = []
+    faults, surveys = [], []
     for dataset in datasets:
-        survey = Survey(settings, tasks, dataset, loader)
+        surveys.append(survey := Survey(settings, tasks, dataset, loader))
         survey.read_rows()
         print(f"\n{survey.describe()}\n", flush=True)
         faults += survey.faults()
     if faults:
         raise BadRow("\n".join(faults))
+    if settings.check.step:
+        from vlm_rl.check.step import try_worst_step
+
+        print(try_worst_step(settings, surveys[0].longest_rows(settings.trainer.groups_per_batch)), flush=True)
     print("The config and the data are ready to train.")

@@ -19,16 +19,16 @@ def describe_memory(loader: ModelLoader, settings: Settings, ranks: int) -> str:
     parts = estimate(loader.family.files.config, settings, ranks, loader.dtype)
     needed = sum(parts.values())
     lines = [f"Memory on each of {ranks} rank(s), estimated for {loader.dtype}:"]
-    lines += [f"  {part:<16}{_size(amount):>11}" for part, amount in [*parts.items(), ("total", needed)]]
+    lines += [f"  {part:<16}{size_of(amount):>11}" for part, amount in [*parts.items(), ("total", needed)]]
     if loader.device.type == "cuda":
         available = torch.cuda.get_device_properties(loader.device).total_memory
-        lines.append(f"  This machine has {torch.cuda.device_count()} GPU(s) of {_size(available)}.")
+        lines.append(f"  This machine has {torch.cuda.device_count()} GPU(s) of {size_of(available)}.")
         if settings.nproc > torch.cuda.device_count():
             lines.append(f"  Warning: nproc={settings.nproc} needs as many GPUs.")
     else:
         available = host_memory() // settings.nproc
         hint = " For a GPU's figures, add model.dtype=bfloat16." if loader.dtype == "float32" else ""
-        lines.append(f"  No GPU is in use, and the host has {_size(available)} for each rank.{hint}")
+        lines.append(f"  No GPU is in use, and the host has {size_of(available)} for each rank.{hint}")
     if needed > _ROOM * available:
         verdict = "does not fit" if needed > available else "leaves little room for sampling"
         lines.append(f"  Warning: this {verdict} here. Try:")
@@ -61,5 +61,5 @@ def _remedies(parts: dict[str, int], settings: Settings, on_gpu: bool) -> list[s
     return [remedy for remedy, helps in remedies.items() if helps]
 
 
-def _size(amount: int) -> str:
+def size_of(amount: int) -> str:
     return f"{amount / 2**30:,.1f} GiB" if amount >= 2**30 else f"{amount / 2**20:,.1f} MiB"

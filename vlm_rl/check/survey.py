@@ -1,5 +1,6 @@
 """Reads a whole data set as training would, and says what it found."""
 
+import heapq
 import re
 import tempfile
 from collections import defaultdict
@@ -42,7 +43,7 @@ class Survey:
         self._indexes = dataset.spread(-1 if is_default else settings.data.check_rows)
         self._bad: list[str] = []
         self._rejected: list[str] = []
-        self._prompt_lengths: list[int] = []
+        self._prompt_lengths: dict[int, int] = {}  # by row
         self._answers: dict[str, TrueAnswers] = {}
         self._example = ""
 
@@ -61,8 +62,8 @@ class Survey:
         checked, total, sampling = len(self._indexes), len(self._dataset), self._settings.sampling
         hint = " (data.check_rows=-1 checks them all)" if checked < total else ""
         lines = [f"{self._dataset.key}: checked {checked:,} of {total:,} rows{hint}; {len(self._bad):,} bad"]
-        if self._prompt_lengths:
-            lines.append(f"  prompt tokens: {_spread(self._prompt_lengths)}; limit {self._check.max_prompt_tokens:,}")
+        if lengths := list(self._prompt_lengths.values()):
+            lines.append(f"  prompt tokens: {_spread(lengths)}; limit {self._check.max_prompt_tokens:,}")
         if lengths := [length for answers in self._answers.values() for length in answers.lengths]:
             lines.append(f"  true answer tokens: {_spread(lengths)}; limit {sampling.max_new_tokens:,}")
             if too_long := sum(length > sampling.max_new_tokens for length in lengths):
@@ -74,6 +75,11 @@ class Survey:
         if self._bad and not self._stops_training:
             lines.append(f"  {len(self._bad):,} would be skipped:\n{_listing(self._bad)}")
         return printable("\n".join([*lines, self._example]).rstrip())
+
+    def longest_rows(self, count: int) -> list[tuple[int, str]]:
+        """Those with the longest prompts, each with its env."""
+        indexes = heapq.nlargest(count, self._prompt_lengths, self._prompt_lengths.__getitem__)
+        return [(index, self._router.env_of(index)) for index in indexes]
 
     def faults(self) -> list[str]:
         key, faults = self._dataset.key, []
@@ -95,7 +101,7 @@ class Survey:
 
     def _read(self, row: Row) -> None:
         task = Task(row, self._router.env_of(row.index), seed=self._settings.seed, evaluation=not self._training)
-        self._prompt_lengths.append(self._check.prompt_length(task))
+        self._prompt_lengths[row.index] = self._check.prompt_length(task)
         if self._training and not self._example:
             self._example = self._rendered(task)
         answers = self._answers.setdefault(task.env, TrueAnswers(self._envs[task.env], self._family))

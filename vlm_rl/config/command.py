@@ -166,6 +166,7 @@ def _register(config_dir: str | None = None, writes_folder: bool = False) -> Non
     OmegaConf.register_new_resolver(
         "folder", lambda chosen, default: os.path.expanduser(chosen or default), replace=True
     )
+    OmegaConf.register_new_resolver("unless", lambda other, value: None if other else value, replace=True)
     store.store("command", {} if writes_folder else {"hydra": {"run": {"dir": "."}}}, package="_global_")
 
 

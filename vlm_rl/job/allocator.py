@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import resource
+import sys
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
@@ -14,3 +16,7 @@ def tune_allocator() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 1 << 25)  # keeping larger blocks too fragments the heap
         mallopt(_TRIM_THRESHOLD, 1 << 30)
+
+
+def peak_host_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -85,7 +85,7 @@ def sampling_engine(loader: ModelLoader, settings: Settings) -> Iterator[tuple[P
         policy = loader.load_policy(merge_lora=False)
         yield policy, build_engine(policy, settings)
         return
-    settings.rollout.check_installed()
+    settings.rollout.check_installed(loader.device.type == "cuda")
     policy, weights = loader.load_on_meta()
     policy.requires_grad_(False)
     with closing(open_engine(policy, loader, settings)) as engine:
@@ -155,7 +155,7 @@ def build_trainer(
     """Everything that can be refused is checked before the weights load."""
     assert settings.output_dir
     run = Path(settings.output_dir)
-    settings.rollout.check_installed()
+    settings.rollout.check_installed(loader.device.type == "cuda")
     sampler = checked_sampler(settings, tasks, train, loader, world())
     if val is not None:
         checked_sampler(settings, tasks, val, loader, world())

@@ -10,7 +10,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -21,12 +20,11 @@ from vlm_rl.errors import Interrupted, RankFailed, UserError, explained_shortage
 from vlm_rl.job.allocator import tune_allocator
 from vlm_rl.settings import Settings
 from vlm_rl.utils.background import in_background
+from vlm_rl.utils.collectives import TIMEOUT
 from vlm_rl.utils.signals import StopRequest
 
 Job = Callable[[Settings], Any]
 
-# Ranks wait for each other's rollouts and rewards, which can take long.
-_TIMEOUT = timedelta(hours=2)
 _LIBRARIES = ("torch", "transformers", "peft", "megatron")
 
 
@@ -173,7 +171,7 @@ def _as_rank(job: Job, settings: Settings, local_rank: int, rendezvous: str | No
         for backend in ("GLOO", "NCCL"):  # all on one machine, so nothing listens beyond it
             os.environ.setdefault(f"{backend}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     # Objects and offloaded tensors go by gloo, so that a rank that waits does not keep its GPU busy.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=_TIMEOUT, **place)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=TIMEOUT, **place)
     with ExitStack() as stack:
         if dist.get_world_size() == 1:  # the process goes on to other jobs, even after a failure
             stack.callback(dist.destroy_process_group)

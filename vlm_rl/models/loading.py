@@ -21,12 +21,13 @@ from transformers.processing_utils import ProcessorMixin
 from transformers.utils import cached_file
 
 from vlm_rl.errors import UserError
-from vlm_rl.models.families.base import FastFamily, ModelFamily, ModelFiles
+from vlm_rl.models.families.base import FastFamily, ModelFamily, ModelFiles, kv_shape
 from vlm_rl.models.families.plain import PlainFamily, PlainPolicy
 from vlm_rl.models.families.qwen_vl import QwenVL
 from vlm_rl.models.families.smolvlm import SmolVLM
 from vlm_rl.models.meta_init import FirstRankWeights, move_to_meta
 from vlm_rl.models.ops.kernels import use_fused_kernels
+from vlm_rl.models.ops.self_check import check_flash_attention, fused_kernels_agree
 from vlm_rl.models.parts import add_lora, choose_trainable, is_adapter, vision_parameters
 from vlm_rl.models.policy import FastPolicy, Policy
 from vlm_rl.models.shards import read_shards
@@ -55,7 +56,8 @@ class ModelLoader:
     def __init__(self, settings: ModelSettings, key: str = "model.path") -> None:
         self.settings, self._key = settings, key
         self.device = _choose_device(settings.device)
-        automatic = "bfloat16" if self.device.type == "cuda" else "float32"
+        has_bfloat16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        automatic = "bfloat16" if has_bfloat16 else "float32"
         self.dtype = automatic if settings.dtype == "auto" else settings.dtype
         self.checkpoint = find_checkpoint(settings.path)
         folder = Path(settings.path).expanduser()
@@ -145,18 +147,22 @@ class ModelLoader:
                 raise UserError("the plain path keeps no image features: set model.vision_cache_dir=null")
             return PlainPolicy(model, self.family, with_values, VisionCache(0))
         assert isinstance(self.family, FastFamily)
-        if settings.fused_kernels and (self.device.type == "cuda" or model.dtype == torch.float32):
-            if self.device.type == "cpu" or find_spec("liger_kernel"):
-                use_fused_kernels(model.get_decoder())
-            else:
-                log.warning(
-                    "No fused norm and MLP kernels: install the `kernels` extra, or set model.fused_kernels=false"
-                )
+        self._choose_kernels(model)
         folder = None
         if settings.vision_cache_dir:
             recipe = f"{transformers.__version__} {self.family.image_processor.to_json_string()}"
             folder = cache_folder_for(settings.vision_cache_dir, vision_parameters(model).values(), recipe)
         return FastPolicy(model, self.family, with_values, VisionCache(settings.vision_cache_mb << 20, folder))
+
+    def _choose_kernels(self, model: Any) -> None:
+        config, on_gpu = self.family.text_config, self.device.type == "cuda"
+        check_flash_attention(config.num_attention_heads, *kv_shape(config)[1:], model.dtype, self.device)
+        if not self.settings.fused_kernels or not (on_gpu or model.dtype == torch.float32):
+            return
+        if on_gpu and not find_spec("liger_kernel"):
+            log.warning("No fused norm and MLP kernels: install the `kernels` extra, or set model.fused_kernels=false")
+        elif fused_kernels_agree(model.get_decoder(), model.dtype, self.device):
+            use_fused_kernels(model.get_decoder())
 
     @contextmanager
     def _explained_errors(self) -> Iterator[None]:

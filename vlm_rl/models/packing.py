@@ -1,7 +1,9 @@
 """Lays prompts out once, each followed by its branches, with no padding."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 
 from vlm_rl.models.families.base import FastFamily
 from vlm_rl.types import Prompt, PromptImage
+
+_SHORTEST_PREFIX = 32  # tokens. Prompts that begin with the same ones share as much as they all have in common
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +23,7 @@ class Tree:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Where one branch and its prompt lie in a pack."""
+    """Where one branch and its prompt, after any shared prefix, lie in a pack."""
 
     prompt: range
     branch: range
@@ -38,42 +42,71 @@ class Pack:
     image_places: Tensor  # the places of the placeholders
     feature_index: Tensor  # for each of those, its row in the images' joined features
     spans: list[list[Span]]  # by tree and branch
-    segments: list[tuple[range, range]]  # in pack order: (places seen in full, places that attend causally)
+    segments: list[tuple[range, ...]]  # in pack order: places seen in full, and last those that attend causally
 
 
-def pack(trees: Sequence[Tree], family: FastFamily, device: torch.device) -> Pack:
-    token_ids: list[int] = []
-    positions: list[np.ndarray] = []
-    occurrences: list[PromptImage] = []
-    segments: list[tuple[range, range]] = []
+class Packer:
+    def __init__(self, family: FastFamily) -> None:
+        self._family = family
+        self._token_ids: list[int] = []
+        self._positions: list[np.ndarray] = []
+        self._images: list[PromptImage] = []
+        self._segments: list[tuple[range, ...]] = []
 
-    def append(piece: Prompt, start: int, prefix: range) -> tuple[range, int]:
-        places = range(len(token_ids), len(token_ids) + len(piece))
+    def append(self, piece: Prompt, position: int, *seen: range) -> tuple[range, int]:
+        """Returns its places, and the position of whatever follows it."""
+        places = range(len(self._token_ids), len(self._token_ids) + len(piece))
         if not places:
-            return places, start
-        token_ids.extend(piece.token_ids)
-        positions.append(family.positions(piece, start))
-        occurrences.extend(piece.images)
-        segments.append((prefix, places))
-        return places, int(positions[-1].max()) + 1
+            return places, position
+        self._token_ids += piece.token_ids
+        self._positions.append(self._family.positions(piece, position))
+        self._images += piece.images
+        self._segments.append((*(tuple(filter(None, seen)) or (range(0),)), places))
+        return places, int(self._positions[-1].max()) + 1
 
-    spans = []
+    def finish(self, spans: list[list[Span]], device: torch.device) -> Pack:
+        images = list(dict.fromkeys(self._images))
+        ends = dict(zip(images, np.cumsum([image.num_tokens for image in images]), strict=True))
+        rows = [row for image in self._images for row in range(ends[image] - image.num_tokens, ends[image])]
+        ids = torch.tensor(self._token_ids)
+        return Pack(
+            token_ids=ids.to(device),
+            positions=torch.from_numpy(np.concatenate(self._positions, axis=1)).to(device),
+            images=images,
+            image_places=(ids == self._family.image_token_id).nonzero()[:, 0].to(device),
+            feature_index=torch.tensor(rows, dtype=torch.long, device=device),
+            spans=spans,
+            segments=self._segments,
+        )
+
+
+def pack(trees: Sequence[Tree], family: FastFamily, device: torch.device, share_prefixes: bool = False) -> Pack:
+    packer, spans = Packer(family), []
+    prefixes = shared_prefixes([tree.prompt for tree in trees] if share_prefixes else [], family.image_token_id)
+    placed = {text: packer.append(text, 0) for text in dict.fromkeys([Prompt(), *prefixes.values()])}
     for tree in trees:
-        prompt, start = append(tree.prompt, 0, range(0))
+        text = prefixes.get(tree.prompt, Prompt())
+        prefix, position = placed[text]
+        prompt, position = packer.append(tree.prompt.after(text), position, prefix)
         # Equal branches, common once a policy is sure of itself, are computed once too.
-        distinct = {branch: Span(prompt, *append(branch, start, prompt)) for branch in dict.fromkeys(tree.branches)}
+        distinct = {
+            branch: Span(prompt, *packer.append(branch, position, prefix, prompt))
+            for branch in dict.fromkeys(tree.branches)
+        }
         spans.append([distinct[branch] for branch in tree.branches])
+    return packer.finish(spans, device)
 
-    images = list(dict.fromkeys(occurrences))
-    ends = dict(zip(images, np.cumsum([image.num_tokens for image in images]), strict=True))
-    feature_index = [row for image in occurrences for row in range(ends[image] - image.num_tokens, ends[image])]
-    ids = torch.tensor(token_ids)
-    return Pack(
-        token_ids=ids.to(device),
-        positions=torch.from_numpy(np.concatenate(positions, axis=1)).to(device),
-        images=images,
-        image_places=(ids == family.image_token_id).nonzero()[:, 0].to(device),
-        feature_index=torch.tensor(feature_index, dtype=torch.long, device=device),
-        spans=spans,
-        segments=segments,
-    )
+
+def shared_prefixes(prompts: Sequence[Prompt], image_token_id: int) -> dict[Prompt, Prompt]:
+    """For the prompts that have one: the text, ahead of any image and of the last token, that others begin with too."""
+    alike: dict[tuple[int, ...], list[tuple[Prompt, tuple[int, ...]]]] = defaultdict(list)
+    for prompt in prompts:
+        text = prompt.token_ids[: prompt.token_ids.index(image_token_id) if prompt.images else -1]
+        if len(text) >= _SHORTEST_PREFIX:
+            alike[text[:_SHORTEST_PREFIX]].append((prompt, text))
+    prefixes: dict[Prompt, Prompt] = {}
+    for members in (members for members in alike.values() if len(members) > 1):
+        columns = zip(*(text for _, text in members), strict=False)
+        common = Prompt(tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)))
+        prefixes |= {prompt: common for prompt, _ in members}
+    return prefixes

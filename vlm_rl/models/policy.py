@@ -111,7 +111,7 @@ class FastPolicy(Policy):
         family.take_over_attention(model)
 
     def forward(self, bundles: Sequence[Bundle], temperature: float) -> Scores:
-        packed = pack(trees_of(bundles), self.family, self.device)
+        packed = pack(trees_of(bundles), self.family, self.device, share_prefixes=True)
         places, targets = sampled_places(bundles, packed)
         hidden = self.read(packed, BranchAttention(packed.segments, self.device)).index_select(0, places)
         head = self.model.get_output_embeddings().weight

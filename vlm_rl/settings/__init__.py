@@ -91,6 +91,11 @@ class TrainerSettings:
 
 
 @dataclass(slots=True)
+class CheckSettings:
+    step: bool | None = None  # true: `vlm_rl.check` also takes one step at the worst case
+
+
+@dataclass(slots=True)
 class Settings:
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
@@ -110,3 +115,4 @@ class Settings:
     nproc: PositiveInt = 1
     resume: str = "auto"
     about: str = ""  # printed when a run starts
+    check: CheckSettings = field(default_factory=CheckSettings)

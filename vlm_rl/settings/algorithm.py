@@ -67,6 +67,7 @@ class AlgorithmSettings:
     on_truncation: Annotated[str, one_of("score", "zero", "drop")] = "score"
     overlong_fraction: Fraction = 0.0  # the last share of sampling.max_new_tokens, over which the penalty grows to 1
     dynamic_sampling_rounds: NonNegativeInt = 0
+    dual_clip: Annotated[float, Field(gt=1)] | None = None  # the ratio's cap where the advantage is negative
 
     @property
     def parts(self) -> Parts:
@@ -111,6 +112,8 @@ class AlgorithmSettings:
             self._require("clip_epsilon", "ppo" if policy_loss == "clip" else policy_loss)
         else:
             self._refuse("clip_epsilon clip_epsilon_high", f"the {policy_loss} loss does not clip")
+        if policy_loss not in ("clip", "gspo"):
+            self._refuse("dual_clip", "only the clip and gspo losses read it")
         if policy_loss == "sapo":
             self._require("tau_positive tau_negative", "sapo")
         else:

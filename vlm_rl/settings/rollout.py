@@ -86,10 +86,12 @@ class RolloutSettings:
         if self.python:
             self.check_installed()
 
-    def check_installed(self) -> None:
+    def check_installed(self, on_gpu: bool = False) -> None:
         """Whether this machine can start the servers. It imports nothing, so it takes an instant."""
         if self.name == "sglang" and not self.urls:
             _check_interpreter(self.interpreter)
+            if on_gpu:
+                _check_nvcc(self.interpreter)
 
     def _refuse_set(self, keys: tuple[str, ...], reason: str) -> None:
         for key in keys:
@@ -112,6 +114,18 @@ def _check_interpreter(python: str) -> None:
             "set rollout.python to its bin/python, or set rollout=embedded"
         )
     check_sglang_version(version, python)
+
+
+def _check_nvcc(python: str) -> None:
+    """Where SGLang looks for it. A ROCm build has another compiler."""
+    folders = [os.path.dirname(shutil.which(python) or python), *os.get_exec_path(), "/usr/local/cuda/bin"]
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        folders = [os.path.join(home, "bin")]
+    if not shutil.which("nvcc", path=os.pathsep.join(folders)) and not shutil.which("hipcc"):
+        raise UserError(
+            "rollout=sglang compiles GPU kernels when it starts, and finds no nvcc: "
+            "install the CUDA toolkit and set CUDA_HOME to its folder, or set rollout=embedded"
+        )
 
 
 def check_sglang_version(version: str, where: str) -> None:

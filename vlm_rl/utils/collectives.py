@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from vlm_rl.errors import Interrupted, LastingFault, RankFailed, UserError, explained_shortages
@@ -13,6 +14,7 @@ from vlm_rl.errors import Interrupted, LastingFault, RankFailed, UserError, expl
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+TIMEOUT = timedelta(hours=2)  # ranks wait for each other's rollouts and rewards, which can take long
 _SHARED = "raised_on_all_ranks"
 
 

@@ -89,7 +89,8 @@ def write_rows(path):
     rows = [
         {
             "data_source": "x",
-            "prompt": user_prompt("Which?", count),
+            "prompt": [{"role": "system", "content": "Look with care. " * 4}] * (index != 3)
+            + user_prompt("Which?", count),
             "images": [noise(56, 56 + 30 * n, index) for n in range(count)],
             "ability": "",
             "reward_model": {"style": "rule", "ground_truth": "a"},

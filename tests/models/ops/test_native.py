@@ -7,11 +7,12 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from tests.helpers import ask, load_policy, noise
+from tests.models.ops.pages import paged_error
 from tests.processes import require
 from vlm_rl.job.build import build_engine
 from vlm_rl.models.ops import native
+from vlm_rl.models.ops.paged_attention import in_c
 from vlm_rl.models.ops.skinny_gemm import Projection
-from vlm_rl.rollout.embedded.kv_cache import GroupCache
 from vlm_rl.rollout.engine import Fork, Request
 from vlm_rl.settings import SamplingSettings, Settings
 
@@ -65,31 +66,20 @@ def test_layers_of_other_shapes_and_precisions_are_left_to_torch(calls, layer):
     assert not calls
 
 
-def test_attention_on_a_ragged_cache_equals_torchs(builds, calls, monkeypatch):
-    def decode(build):
-        monkeypatch.setattr(native, "library", lambda: build)
-        torch.manual_seed(0)
-        cache = GroupCache((1, 2, 48), torch.zeros(1), [5, 16, 1], [[0, 3, 1], [2], [0, 9]])
-        cache.make_room(2)
-        cache.prompts[0].normal_(), cache.own[0].normal_()
-        outputs = []
-        for kept in (range(6), [0, 2, 5]):
-            cache.keep(torch.tensor(kept))
-            cache.begin_token()
-            outputs.append(cache(0, *torch.randn(len(kept), 10, 48).split([6, 2, 2], dim=1), 0.3))
-            cache.end_token()
-        return outputs, cache.own
-
+@pytest.mark.parametrize("size", [48, 64, 128])
+def test_paged_attention_equals_the_plain_formula(builds, monkeypatch, size):
     for build in builds:
-        torch.testing.assert_close(decode(build), decode(None))
-    assert len(calls) == 2 * len(builds)
+        monkeypatch.setattr(native, "library", lambda build=build: build)
+        assert paged_error(in_c, size=size) < 1e-5
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl"])
 def test_the_engine_uses_both_kernels(tiny, calls, family):
     policy = load_policy(tiny(family))
     request = Request(policy.family.render(ask(noise(64, 96), "Where?")), [Fork(0, 2)])
-    build_engine(policy, Settings()).generate([request], SamplingSettings())
+    engine = build_engine(policy, Settings())
+    calls.clear()
+    engine.generate([request], SamplingSettings())
     assert set(calls) == {"project", "attend"}
 
 

@@ -1,3 +1,5 @@
+from itertools import chain
+
 import pytest
 import torch
 
@@ -8,10 +10,12 @@ from vlm_rl.models.ops import native
 from vlm_rl.models.policy import Bundle
 from vlm_rl.rollout.embedded import engine as embedded
 from vlm_rl.rollout.embedded.engine import EmbeddedEngine
-from vlm_rl.rollout.embedded.kv_cache import GroupCache
-from vlm_rl.rollout.embedded.sampling import choose_tokens, random_draws
+from vlm_rl.rollout.embedded.graphs import Graphs
+from vlm_rl.rollout.embedded.kv_cache import pages_for
+from vlm_rl.rollout.embedded.sampling import Replies, choose_tokens, random_draws
 from vlm_rl.rollout.engine import Fork, Request
 from vlm_rl.settings import RolloutSettings, SamplingSettings, Settings
+from vlm_rl.types import Episode, Prompt, Reply, Turn
 
 
 @pytest.fixture(params=["compiled", "in_torch", "as_on_a_gpu"])
@@ -69,28 +73,116 @@ def test_samples_do_not_depend_on_the_batch_or_the_cache_budget(tiny, device):
     assert len(set(together[2])) == 4
 
 
-@pytest.mark.parametrize("fixed_batch", [False, True], ids=["shrinking", "as_in_a_graph"])
-def test_waiting_groups_join_the_batch_as_others_end(tiny, device, decoder, monkeypatch, fixed_batch):
+@pytest.fixture
+def graphs_anywhere(monkeypatch, device):
+    """On a CPU a graph's stand-in keeps the function that it first met, and the host looks as seldom as on a GPU."""
+
+    def switch_on(engine):
+        if device == "cpu":
+            monkeypatch.setattr(Graphs, "_capture", lambda _, function, buffers: function)
+            engine._graphs, engine._looks_each_token, engine._lasting_bytes = Graphs(), False, 1 << 30
+        return engine
+
+    return switch_on
+
+
+@pytest.mark.parametrize("graphed", [False, True], ids=["eager", "graphed"])
+def test_waiting_groups_take_the_room_of_replies_that_end(tiny, device, decoder, graphs_anywhere, monkeypatch, graphed):
     policy = load_policy(tiny("qwen3_vl"), device=device)
     policy.family.stop_ids = frozenset()
-    limits = [[260, 3], [2, 5, 9], [140], [7, 20]]
+    limits = [[260, 150], [2, 5, 9], [140], [7, 20]]
     requests = [
         Request(policy.family.render(row), [Fork(seed, limit) for seed, limit in enumerate(own)])
         for row, own in zip(mixed_rows(), limits, strict=True)
     ]
-    engine, end_token, passes = EmbeddedEngine(policy, RolloutSettings(cuda_graphs=False)), GroupCache.end_token, []
-    monkeypatch.setattr(engine, "_graphed", fixed_batch)
-    if fixed_batch and device == "cpu":
-        monkeypatch.setattr(embedded, "_Graphed", lambda function: function)
-        monkeypatch.setitem(embedded._LOOK_INTERVAL, "cpu", 16)
-    monkeypatch.setattr(engine, "_fits", lambda groups: len(groups) <= 2)
-    monkeypatch.setattr(GroupCache, "end_token", lambda cache: passes.append(len(cache.own[0][0])) or end_token(cache))
+    engine, sample, batches = EmbeddedEngine(policy, RolloutSettings(cuda_graphs=graphed)), Replies.sample, []
+    engine = graphs_anywhere(engine) if graphed else engine
+    engine._cache.budget = pages_for(len(requests[0].prompt)) + pages_for(260 + 16) + pages_for(150 + 16) + 3
+    monkeypatch.setattr(Replies, "sample", lambda *all_: batches.append(set(all_[1].tolist())) or sample(*all_))
     results = engine.generate(requests, SamplingSettings())
     assert [[len(completion.token_ids) for completion in group] for group in results] == limits
-    assert max(passes) == 2 and len(passes) < 398, "one pair after the other would take 398 passes"
+    assert batches[0] == {0, 1} and any({0, 2} <= batch for batch in batches), "it joins while the first group runs"
+    assert engine._cache.pools[0].shape[2] <= engine._cache.budget + 1
     for row, completions in zip(mixed_rows(), results, strict=True):
         expected = trainer_logprobs(policy, row, completions, 1.0)
         torch.testing.assert_close(sampler_logprobs(completions), expected, atol=1e-4, rtol=0)
+
+
+def test_buffers_and_graphs_outlive_a_step_and_follow_its_weights(tiny, device, graphs_anywhere):
+    policy = load_policy(tiny("qwen2_5_vl"), device=device)
+    policy.family.stop_ids = frozenset()
+    engine, found = graphs_anywhere(EmbeddedEngine(policy, RolloutSettings())), []
+    for _ in range(2):
+        results = engine.generate(requests_for(policy, tokens=40), SamplingSettings())
+        for row, completions in zip(mixed_rows(), results, strict=True):
+            expected = trainer_logprobs(policy, row, completions, 1.0)
+            torch.testing.assert_close(sampler_logprobs(completions), expected, atol=1e-4, rtol=0)
+        found.append((engine._cache.pools[0].data_ptr(), dict(engine._graphs._replays)))
+        engine.sleep()
+        policy.model.get_decoder().layers[0].self_attn.v_proj.weight.detach().mul_(1.5)
+        engine.sync_weights()
+    assert found[0] == found[1] and found[0][1]
+
+
+def test_a_graph_that_differs_gives_way(tiny, monkeypatch, caplog):
+    policy = load_policy(tiny("qwen2_vl"))
+    engine = EmbeddedEngine(policy, RolloutSettings())
+    expected = engine.generate(requests_for(policy), SamplingSettings())
+    engine._graphs = Graphs()
+    monkeypatch.setattr(Graphs, "_capture", lambda _, function, buffers: lambda *inputs: function(*inputs) * 1.1)
+    actual = engine.generate(requests_for(policy), SamplingSettings())
+    assert [one.token_ids for group in actual for one in group] == [one.token_ids for own in expected for one in own]
+    assert caplog.text.count("CUDA graphs differs from plain torch") == 1
+
+
+def play(policy, engine, turns=4, between_turns=lambda: None):
+    """Two groups, whose episodes see an image a turn. Two of them say the same. Returns the tokens that were read."""
+    family, read = policy.family, []
+    prompts = [family.render(row) for row in mixed_rows()[:2]]
+    episodes = [[Episode() for _ in range(3)] for _ in prompts]
+    pending = {id(episode): Prompt() for group in episodes for episode in group}
+    hook = policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(len(ids[0])))
+    for turn in range(turns):
+        forks = [
+            [Fork(10 * turn + n // 2, 19 + n // 2, one.branch + pending[id(one)]) for n, one in enumerate(group)]
+            for group in episodes
+        ]
+        results = engine.generate(list(map(Request, prompts, forks)), SamplingSettings())
+        for episode, completion in zip(chain(*episodes), chain(*results), strict=True):
+            episode.turns.append(Turn(pending[id(episode)], Reply("", completion.token_ids), completion.logprobs, 0.0))
+            pending[id(episode)] = family.render_next(completion.token_ids[-1], ask(noise(64, 96, turn), "And?"))
+        between_turns()
+    hook.remove()
+    with torch.no_grad():
+        expected = policy(list(map(Bundle, prompts, episodes)), 1.0).logprobs.cpu()
+    sampled = [logprob for episode in chain(*episodes) for turn in episode.turns for logprob in turn.logprobs]
+    torch.testing.assert_close(torch.tensor(sampled), expected, atol=1e-4, rtol=0)
+    return sum(read), sum(map(len, prompts)) + sum(episode.branch_length - 1 for episode in chain(*episodes))
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
+def test_no_token_of_an_episode_is_read_twice(tiny, family):
+    policy = load_policy(tiny(family))
+    read, every_token = play(policy, EmbeddedEngine(policy, RolloutSettings()))
+    assert read < every_token, "equal histories are read once, too"
+
+
+@pytest.mark.parametrize("pages", [0, 25, 10_000])
+def test_later_turns_equal_the_trainer_whatever_is_evicted(tiny, device, graphs_anywhere, pages):
+    policy = load_policy(tiny("qwen3_vl"), device=device)
+    policy.family.stop_ids = frozenset(range(40, 60))
+    engine = graphs_anywhere(EmbeddedEngine(policy, RolloutSettings()))
+    engine._cache.budget = pages
+    play(policy, engine)
+    engine._cache.keep_only([])
+    assert sum(engine._cache._users) == 1, "every page but that for padding has come back"
+
+
+def test_nothing_is_kept_across_a_change_of_weights(tiny):
+    policy = load_policy(tiny("qwen3_vl"))
+    engine = EmbeddedEngine(policy, RolloutSettings())
+    read, every_token = play(policy, engine, between_turns=engine.sync_weights)
+    assert read > 1.5 * every_token
 
 
 def test_an_image_and_its_prompt_are_computed_once_a_group(tiny):

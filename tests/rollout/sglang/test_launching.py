@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from logging.handlers import BufferingHandler
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 from tests.helpers import train_colours
@@ -23,7 +24,8 @@ from vlm_rl.models.trained import ModelSource
 from vlm_rl.rollout.sglang import SglangEngine
 from vlm_rl.rollout.sglang.client import Client, ServerError
 from vlm_rl.rollout.sglang.placement import first_gpus
-from vlm_rl.rollout.sglang.process import server_arguments
+from vlm_rl.rollout.sglang.process import ServerProcess, server_arguments
+from vlm_rl.rollout.sglang.transports import shareable_memory
 from vlm_rl.settings import RolloutSettings
 from vlm_rl.utils.background import in_background
 from vlm_rl.utils.paths import shipped_folder
@@ -33,7 +35,7 @@ import argparse, json, sys
 from sglang.srt.server_args import ServerArgs
 parser = argparse.ArgumentParser(allow_abbrev=False)
 ServerArgs.add_cli_args(parser)
-keys = ("tp_size", "base_gpu_id", "enable_memory_saver", "max_lora_rank")
+keys = ("tp_size", "base_gpu_id", "enable_memory_saver", "max_lora_rank", "enable_weights_cpu_backup")
 parsed = [vars(parser.parse_args(arguments)) for arguments in json.load(sys.stdin)]
 print(json.dumps([[flags[key] for key in keys] for flags in parsed]))
 """
@@ -52,10 +54,51 @@ def test_the_recipes_flags_pass_the_real_parser(sglang_python, tiny):
         last = first_gpus(rollout, settings.nproc if settings.nproc > 1 else 8, 8)[-1]
         source = ModelSource(settings.model.path, "main", lora, "bfloat16")
         commands.append(server_arguments(settings, source, text_config, last))
-        expected.append([rollout.tensor_parallel, last, rollout.shares_gpus, lora.rank or None])
+        expected.append(
+            [
+                rollout.tensor_parallel,
+                last,
+                rollout.shares_gpus,
+                lora.rank or None,
+                rollout.shares_gpus and lora.rank > 0,
+            ]
+        )
     parsed = subprocess.run([sglang_python, "-c", PARSE], input=json.dumps(commands), capture_output=True, text=True)
     assert parsed.returncode == 0, parsed.stderr[-2000:]
     assert json.loads(parsed.stdout.splitlines()[-1]) == expected
+
+
+def test_a_gpu_server_needs_nvcc(sglang_python, tmp_path, monkeypatch):
+    settings = RolloutSettings(name="sglang", python=sglang_python)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    with pytest.raises(UserError, match="finds no nvcc"):
+        settings.check_installed(on_gpu=True)
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").touch(0o755)
+    settings.check_installed(on_gpu=True)
+
+
+def test_a_server_finds_the_programs_beside_its_interpreter(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    for name, script in {"elsewhere/python": "ninja", "ninja": "echo found"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "python").symlink_to(tmp_path / "elsewhere/python")
+    process = ServerProcess(str(tmp_path / "python"), [], {"PATH": "/bin"}, tmp_path / "server.log")
+    process.start("key")
+    process._process.wait()
+    assert process.log.read_text() == "found\n"
+
+
+def test_expandable_segments_are_off_while_handles_are_made(monkeypatch):
+    options = []
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64,expandable_segments:True")
+    real = torch._C._accelerator_setAllocatorSettings
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", lambda text: options.append(text) or real(text))
+    monkeypatch.setattr(torch.cuda, "ipc_collect", lambda: options.append("collected"))
+    with shareable_memory():
+        assert options == ["max_split_size_mb:64,expandable_segments:False"]
+    assert options[1:] == ["max_split_size_mb:64,expandable_segments:True", "collected"]
 
 
 def test_servers_share_the_trainers_gpus_or_take_the_rest():

@@ -1,7 +1,11 @@
 """After every update the real server holds the trainer's policy."""
 
-import pytest
+from types import SimpleNamespace
 
+import pytest
+import torch
+
+from tests.helpers import load_policy
 from tests.rollout.sglang.servers import largest_gap, train_mixed
 from vlm_rl.rollout.sglang import SglangEngine, transports, weights
 from vlm_rl.rollout.sglang.client import Client
@@ -58,3 +62,21 @@ def test_disk_takes_over_when_broadcast_does_not_work(tiny, served, tmp_path, mo
     assert largest_gap(train_mixed(tiny("qwen3_vl"), tmp_path, *served("qwen3_vl"), "trainer.total_steps=2")) < 1e-3
     assert "weights will go by disk" in caplog.text
     assert not list(tmp_path.glob("sglang/.weights*"))
+
+
+def test_a_server_that_loses_its_weights_asleep_gets_the_frozen_ones_again(tiny, served, tmp_path, monkeypatch):
+    """A CPU server cannot release its memory, so its tower is spoiled instead."""
+    call = Client.call
+
+    def spoil(engine):
+        for server in engine._own.values():
+            server.send({"visual.patch_embed.proj.bias": torch.ones_like(bias)}, "disk")
+            server.process = SimpleNamespace(loses_weights_asleep=True)
+            server.sleep()
+            server.process = None
+
+    bias = load_policy(tiny("qwen3_vl")).model.model.visual.patch_embed.proj.bias.detach()
+    monkeypatch.setattr(Client, "call", lambda *all_, **rest: "memory" in all_[1] or call(*all_, **rest))
+    monkeypatch.setattr(SglangEngine, "sleep", spoil)
+    frozen = ("model.freeze_vision=true", "trainer.total_steps=2")
+    assert largest_gap(train_mixed(tiny("qwen3_vl"), tmp_path, *served("qwen3_vl"), *frozen)) < 1e-3

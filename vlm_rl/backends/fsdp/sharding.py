@@ -17,7 +17,7 @@ from vlm_rl.models.policy import Bundle, Policy
 from vlm_rl.models.shards import Fragment, Sharded
 from vlm_rl.models.weights import WeightSource, stored_names
 from vlm_rl.settings import BackendSettings
-from vlm_rl.utils.collectives import world_size
+from vlm_rl.utils.collectives import TIMEOUT, world_size
 
 
 class Trainee(nn.Module):
@@ -76,7 +76,10 @@ def trainee_for(start: WeightSource, settings: BackendSettings, frozen: bool = F
 def _mesh(_world: object, device: str, shard_size: int) -> DeviceMesh:
     if shard_size == world_size():
         return init_device_mesh(device, (shard_size,))
-    return init_device_mesh(device, (world_size() // shard_size, shard_size), mesh_dim_names=("replicate", "shard"))
+    mesh = init_device_mesh(device, (world_size() // shard_size, shard_size), mesh_dim_names=("replicate", "shard"))
+    for group in mesh.get_all_groups():  # new groups do not inherit it
+        dist.distributed_c10d._set_pg_timeout(TIMEOUT, group)
+    return mesh
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from vlm_rl.errors import refuse_any
 from vlm_rl.models.families.base import FastFamily, ModelFamily
 from vlm_rl.settings import BackendSettings, Settings
+from vlm_rl.utils.collectives import TIMEOUT
 
 
 def check_model(family: ModelFamily, settings: Settings) -> None:
@@ -73,6 +74,7 @@ def start_groups(layout: BackendSettings, has_experts: bool) -> None:
         pipeline_model_parallel_size=layout.pipeline_parallel,
         expert_model_parallel_size=expert_ranks(layout) if has_experts else 1,
         expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=int(TIMEOUT.total_seconds()) // 60,
         create_gloo_process_groups=False,
     )
     initialize_rng_tracker(inference_rng_tracker=True, force_reset=True)  # nothing is random: no dropout, no init

@@ -1,5 +1,6 @@
 """A transformers decoder, described as the arguments of Megatron's GPTModel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.extensions.transformer_engine import TENorm
 from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+from megatron.core.fusions.fused_bias_swiglu import bias_swiglu_impl
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_mlp_module_spec_for_backend
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -20,6 +22,7 @@ from torch import Tensor, nn
 
 from vlm_rl.backends.megatron.layout import expert_ranks, layers_by_stage, splits_sequence
 from vlm_rl.models.ops.attention import Attend
+from vlm_rl.models.ops.self_check import Results, agrees, noise, with_gradients
 from vlm_rl.models.policy import Policy
 from vlm_rl.settings import BackendSettings
 
@@ -113,6 +116,8 @@ def _config(policy: Policy, layout: BackendSettings) -> TransformerConfig:
             "moe_ffn_hidden_size": text.moe_intermediate_size,
             "moe_router_topk": text.num_experts_per_tok,
             "moe_router_load_balancing_type": "none",
+            "moe_router_dtype": "fp32",  # in bfloat16, near ties go to other experts from pass to pass
+            "moe_permute_fusion": uses_transformer_engine(policy.device) and moe_utils.fused_permute is not None,
             "moe_grouped_gemm": uses_transformer_engine(policy.device),
             "expert_model_parallel_size": expert_ranks(layout),
             "expert_tensor_parallel_size": 1,
@@ -131,6 +136,7 @@ def _config(policy: Policy, layout: BackendSettings) -> TransformerConfig:
         layernorm_epsilon=text.rms_norm_eps,
         gated_linear_unit=True,
         activation_func=F.silu,
+        bias_activation_fusion=policy.device.type == "cuda" and _fused_swiglu_agrees(dtype, policy.device),
         hidden_dropout=0.0,
         attention_dropout=0.0,
         bf16=dtype == torch.bfloat16,
@@ -145,6 +151,14 @@ def _config(policy: Policy, layout: BackendSettings) -> TransformerConfig:
         moe_token_dispatcher_type="alltoall",  # variable lengths need it, even with no experts
         **options,
     )
+
+
+def _fused_swiglu_agrees(dtype: torch.dtype, device: torch.device) -> bool:
+    def results(swiglu: Callable[[Tensor], Tensor]) -> Results:
+        return lambda: with_gradients(swiglu, noise([(33, 1, 64)], dtype, device))
+
+    fused = results(lambda both: bias_swiglu_impl(both, None))
+    return agrees("Megatron's fused SwiGLU", fused, results(lambda both: F.silu(both[..., :32]) * both[..., 32:]))
 
 
 def _layer_spec(config: TransformerConfig, provider: Any, norm: Any, has_experts: bool) -> Any:

@@ -65,10 +65,10 @@ class Stage(GPTModel):
         """The scores on the last stage, and the stream on the others."""
         policy = self._policy
         trees = trees_of(bundles)
-        packed = pack(trees, policy.family, policy.device)
+        packed = pack(trees, policy.family, policy.device, share_prefixes=True)
         if self.config.sequence_parallel and (spare := -len(packed.token_ids) % self.tp_group.size()):
             padding = Tree(Prompt((policy.family.end_of_turn_id,) * spare), [])
-            packed = pack([*trees, padding], policy.family, policy.device)
+            packed = pack([*trees, padding], policy.family, policy.device, share_prefixes=True)
 
         stream = self._embed(packed) if self.pre_process else self.decoder.input_tensor
         hidden, levels = stream[:, :1].contiguous(), stream[:, 1:]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from inspect import signature
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -18,6 +19,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 DELEGATED = "vlm_rl"
 WINDOWED = "vlm_rl_flash_windows"  # a tower hands over all its windows at once only to a name with "flash" in it
+WITHOUT_FLASH: set[torch.device] = set()  # where it has failed its check
 
 
 def _delegate(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **keywords: Any) -> tuple[Tensor, None]:
@@ -30,7 +32,7 @@ def _in_windows(module: Any, query: Tensor, key: Tensor, value: Tensor, **keywor
     """A vision tower's attention, in which a patch sees its own window or image."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     windows = Lengths.of(keywords["cu_seq_lens_q"].diff().tolist(), query.device)
-    return _kernel_for(query)(query, key, value, windows, windows, keywords["scaling"], causal=False)[None], None
+    return varlen_attention(query, key, value, windows, windows, keywords["scaling"], causal=False)[None], None
 
 
 AttentionInterface.register(DELEGATED, _delegate)
@@ -52,19 +54,26 @@ class Lengths:
 class BranchAttention:
     """Each segment is one sequence: its tokens are the queries; its prefix and its tokens are the keys."""
 
-    def __init__(self, segments: Sequence[tuple[range, range]], device: torch.device) -> None:
-        self._queries = Lengths.of([len(own) for _, own in segments], device)
-        self._keys = Lengths.of([len(prefix) + len(own) for prefix, own in segments], device)
+    def __init__(self, segments: Sequence[tuple[range, ...]], device: torch.device) -> None:
+        self._queries = Lengths.of([len(segment[-1]) for segment in segments], device)
+        self._keys = Lengths.of([sum(map(len, segment)) for segment in segments], device)
         key_index = np.concatenate([np.arange(part.start, part.stop) for segment in segments for part in segment])
         self._key_index = torch.from_numpy(key_index).to(device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         key, value = key.index_select(0, self._key_index), value.index_select(0, self._key_index)
-        return _kernel_for(query)(query, key, value, self._queries, self._keys, scale)
+        return varlen_attention(query, key, value, self._queries, self._keys, scale)
 
 
-def _kernel_for(query: Tensor) -> Callable[..., Tensor]:
-    return flash_attention if query.is_cuda and query.dtype == torch.bfloat16 else looped_attention
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, scale: float, causal: bool = True
+) -> Tensor:
+    kernel = flash_attention if takes_flash(query.device, query.dtype) else looped_attention
+    return kernel(query, key, value, queries, keys, scale, causal)
+
+
+def takes_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype == torch.bfloat16 and device not in WITHOUT_FLASH
 
 
 def looped_attention(
@@ -101,9 +110,14 @@ def flash_attention(
 
     from torch.nn.attention.varlen import varlen_attn
 
-    # torch 2.11 has no `enable_gqa`.
-    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-    output = varlen_attn(query.contiguous(), key, value, *layout, scale=scale, window_size=(-1, 0 if causal else -1))
+    # A window of all keys is no window, but keeps torch from cuDNN, which would plan anew for each shape.
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0 if causal else max(keys.each))}
+    if (sharing := query.shape[1] // key.shape[1]) > 1:
+        if "enable_gqa" in signature(varlen_attn).parameters:  # torch 2.11 lacks it
+            options["enable_gqa"] = True
+        else:
+            key, value = (tensor.repeat_interleave(sharing, dim=1) for tensor in (key, value))
+    output = varlen_attn(query.contiguous(), key.contiguous(), value.contiguous(), *layout, **options)
     assert isinstance(output, Tensor)
     return output
 

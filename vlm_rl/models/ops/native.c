@@ -1,7 +1,6 @@
 /* The two hot spots of decoding on a CPU, in float32. Each has a twin in torch, which the tests hold it to. */
 
 #include <math.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -12,6 +11,7 @@
 #else
 #define LANES 4
 #endif
+#define PAGE 32
 #define TILE 8 /* weight rows at a time. With two columns, that is one cache line of the next tile to fetch */
 
 typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4)));
@@ -19,6 +19,10 @@ typedef struct {
     const float *weight, *bias;
     int64_t outputs;
 } Linear;
+typedef struct {
+    const int64_t *rows, *lengths, *pages;
+    int64_t sequences, most_rows, most_pages;
+} PageTable;
 
 static inline float sum(lanes all) {
     typedef float four __attribute__((vector_size(16)));
@@ -84,44 +88,70 @@ void project(int64_t threads, double epsilon, const float *norm, const Linear *l
     }
 }
 
-/* Store each row's new key and value in `own`, and attend to its group's prompt and its own past.
-   The layouts are `GroupCache`'s. `size` is a multiple of 16. */
-void attend(int64_t threads, double scale, const float *prompt, int64_t prompt_places, const bool *prompt_unused,
-            float *own, int64_t groups, int64_t heads, int64_t forks, int64_t places, int64_t size,
-            const int64_t *group, const int64_t *fork, const int64_t *length, const float *query, int64_t rows,
-            int64_t query_heads, const float *key, const float *value, float *out) {
-    int64_t sharing = query_heads / heads, vectors = size / LANES;
-    int64_t to_values[2] = {groups * heads * prompt_places * size, groups * heads * forks * places * size};
-#pragma omp parallel for collapse(2) num_threads(threads)
-    for (int64_t head = 0; head < heads; head++)
-        for (int64_t row = 0; row < rows; row++) {
-            int64_t cell = group[row] * heads + head, at = (row * heads + head) * size;
-            float *own_keys = own + (cell * forks + fork[row]) * places * size;
-            memcpy(own_keys + length[row] * size, key + at, size * sizeof(float));
-            memcpy(own_keys + length[row] * size + to_values[1], value + at, size * sizeof(float));
+/* For x <= 0, to float32's precision. */
+static inline lanes exponential(lanes x) {
+    typedef int32_t integers __attribute__((vector_size(4 * LANES)));
+    integers is_tiny = x < -87.0f;
+    x = (lanes)((integers)x & ~is_tiny);
+    integers twos = __builtin_convertvector(x * 1.44269504f - 0.5f, integers);
+    lanes whole = __builtin_convertvector(twos, lanes), rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    lanes series = rest * (1.0f / 7) + 1;
+    for (int n = 6; n; n--) series = series * rest * (1.0f / n) + 1;
+    return (lanes)((integers)(series * (lanes)((twos + 127) << 23)) & ~is_tiny);
+}
 
-            const float *keys[2] = {prompt + cell * prompt_places * size, own_keys};
-            int64_t counts[2] = {prompt_places, length[row] + 1};
-            while (counts[0] && prompt_unused[group[row] * prompt_places + counts[0] - 1]) counts[0]--;
-            for (int64_t start = at * sharing; start < (at + size) * sharing; start += size) {
-                float weights[counts[0] + counts[1]], top = -INFINITY, total = 0;
-                for (int64_t part = 0, n = 0; part < 2; part++)
-                    for (int64_t place = 0; place < counts[part]; place++, n++) {
-                        const lanes *left = (const lanes *)(query + start);
-                        const lanes *right = (const lanes *)(keys[part] + place * size);
-                        lanes products = {0};
-                        for (int64_t v = 0; v < vectors; v++) products += left[v] * right[v];
-                        weights[n] = sum(products) * (float)scale;
-                        top = weights[n] > top ? weights[n] : top;
-                    }
-                for (int64_t n = 0; n < counts[0] + counts[1]; n++) total += weights[n] = expf(weights[n] - top);
-                for (int64_t v = 0; v < vectors; v++) {
-                    lanes mixed = {0};
-                    for (int64_t part = 0, n = 0; part < 2; part++)
-                        for (int64_t place = 0; place < counts[part]; place++, n++)
-                            mixed += weights[n] * ((const lanes *)(keys[part] + to_values[part] + place * size))[v];
-                    ((lanes *)(out + start))[v] = mixed / total;
+/* One more page in a query's running softmax. `state` holds its largest score and its sum of weights. */
+static inline __attribute__((always_inline)) void read_page(const lanes *query, const lanes *keys, const lanes *values,
+                                                            int64_t count, int64_t vectors, float scale, float *state,
+                                                            lanes *mixed, const float *next, int64_t to_values) {
+    float weights[PAGE] __attribute__((aligned(64))), top = state[0];
+    for (int64_t n = 0; n < count; n++) {
+        lanes products = {0};
+        for (int64_t v = 0; v < vectors; v++) products += query[v] * keys[n * vectors + v];
+        for (int64_t k = 0; next && k < vectors * LANES; k += 16) {
+            __builtin_prefetch(next + n * vectors * LANES + k, 0, 2);
+            __builtin_prefetch(next + n * vectors * LANES + k + to_values, 0, 2);
+        }
+        weights[n] = sum(products) * scale;
+        top = weights[n] > top ? weights[n] : top;
+    }
+    for (int64_t n = count; n < PAGE; n++) weights[n] = -INFINITY;
+    lanes total = {0}, sums[vectors];
+    for (int n = 0; n < PAGE; n += LANES) total += *(lanes *)(weights + n) = exponential(*(lanes *)(weights + n) - top);
+    float decay = top == state[0] ? 1 : expf(state[0] - top);
+    state[0] = top, state[1] = state[1] * decay + sum(total);
+    for (int64_t v = 0; v < vectors; v++) sums[v] = mixed[v] * decay;
+    for (int64_t n = 0; n < count; n++)
+        for (int64_t v = 0; v < vectors; v++) sums[v] += weights[n] * values[n * vectors + v];
+    for (int64_t v = 0; v < vectors; v++) mixed[v] = sums[v];
+}
+
+/* `paged_attention.in_torch`. A page is fetched once for all the rows that read it. `size` is a multiple of 16. */
+void attend(int64_t threads, double scale, const float *query, int64_t rows, int64_t query_heads, int64_t size,
+            const float *pool, int64_t heads, int64_t pool_pages, const PageTable tables[2], float *state, float *out) {
+    int64_t sharing = query_heads / heads, to_values = heads * pool_pages * PAGE * size;
+    memset(out, 0, rows * query_heads * size * sizeof(float));
+    for (int64_t cell = 0; cell < rows * query_heads; cell++) state[2 * cell] = -INFINITY, state[2 * cell + 1] = 0;
+#pragma omp parallel num_threads(threads)
+    for (const PageTable *table = tables; table < tables + 2; table++)
+#pragma omp for schedule(dynamic)
+        for (int64_t task = 0; task < table->sequences * heads; task++) {
+            int64_t sequence = task / heads, head = task % heads, left = table->lengths[sequence];
+            const int64_t *readers = table->rows + sequence * table->most_rows;
+            const float *own_pool = pool + head * pool_pages * PAGE * size;
+            for (const int64_t *page = table->pages + sequence * table->most_pages; left > 0; page++, left -= PAGE) {
+                const float *keys = own_pool + *page * PAGE * size;
+                const float *next = left > PAGE ? own_pool + page[1] * PAGE * size : 0;
+                for (int64_t n = 0; n < table->most_rows * sharing && readers[n / sharing] >= 0; n++, next = 0) {
+                    int64_t cell = (readers[n / sharing] * heads + head) * sharing + n % sharing;
+#define READ(size)                                                                                                    \
+    read_page((const lanes *)(query + cell * size), (const lanes *)keys, (const lanes *)(keys + to_values),           \
+              left < PAGE ? left : PAGE, size / LANES, scale, state + 2 * cell, (lanes *)(out + cell * size), next,   \
+              to_values)
+                    size == 64 ? READ(64) : size == 128 ? READ(128) : READ(size); /* a known size stays in registers */
                 }
             }
         }
+    for (int64_t cell = 0; cell < rows * query_heads; cell++)
+        for (int64_t k = 0; k < size; k++) out[cell * size + k] /= state[2 * cell + 1];
 }

@@ -1,200 +1,162 @@
 """The in-process engine: encodes an image and prefills its prompt once, then decodes all groups as one batch."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, count
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vlm_rl.models.families.base import kv_shape
-from vlm_rl.models.ops.attention import BranchAttention
-from vlm_rl.models.packing import Tree, pack
+from vlm_rl.models.ops.paged_attention import PageTable
+from vlm_rl.models.ops.self_check import paged_kernel
 from vlm_rl.models.policy import FastPolicy
 from vlm_rl.models.weights import WeightSource, refresh
 from vlm_rl.rollout.embedded.cpu_decoder import CpuDecoder
-from vlm_rl.rollout.embedded.kv_cache import GroupCache
-from vlm_rl.rollout.embedded.sampling import choose_tokens, random_draws
+from vlm_rl.rollout.embedded.decoding import DecodeAttention, page_tables
+from vlm_rl.rollout.embedded.graphs import Graphs
+from vlm_rl.rollout.embedded.kv_cache import Cached, PagedCache, pages_for
+from vlm_rl.rollout.embedded.prefill import prefill
+from vlm_rl.rollout.embedded.sampling import Replies
 from vlm_rl.rollout.engine import Completion, Engine, Fork, Request
 from vlm_rl.settings import RolloutSettings, SamplingSettings
-from vlm_rl.utils.batching import runs_that_fit
+from vlm_rl.types import Prompt
 
-_PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
-# Tokens between refills of the batch, by which the cache grows. On CUDA each stretch also captures a new graph.
-_STRETCH = {"cpu": 32, "cuda": 128}
-# Tokens between looks at which sequences have ended. On CUDA a look stalls the device.
-_LOOK_INTERVAL = {"cpu": 1, "cuda": 16}
+_STRETCH = 16  # tokens between changes to the batch. On a CPU, where looking is free, a reply's end is one too
+_LASTING_SHARE = 0.1  # of a GPU. A larger cache is given back for the update, which needs the room more
 
 
-@dataclass
-class _Batch:
-    """The sequences being decoded."""
+@dataclass(eq=False, slots=True)
+class _Row:
+    """A sequence being decoded."""
 
-    rows: Tensor  # their numbers in `_Replies`
-    cache: GroupCache
-    hidden: Tensor  # what predicts each one's next token
-    positions: Tensor  # and that token's position
-
-    def only(self, kept: Tensor) -> "_Batch":
-        self.cache.keep(kept)
-        return _Batch(self.rows[kept], self.cache, self.hidden[kept], self.positions[kept])
-
-    def joined_by(self, other: "_Batch") -> "_Batch":
-        self.cache.join(other.cache)
-        rows, hidden = torch.cat([self.rows, other.rows]), torch.cat([self.hidden, other.hidden])
-        return _Batch(rows, self.cache, hidden, torch.cat([self.positions, other.positions]))
-
-
-class _Replies:
-    """Every fork's tokens so far, on the device, so that adding one never waits for the host."""
-
-    def __init__(self, forks: Sequence[Fork], device: torch.device) -> None:
-        # A sequence that has ended may run on unseen until its stretch ends.
-        width = max(fork.max_new_tokens for fork in forks) + _STRETCH[device.type]
-        self._draws = torch.stack([random_draws(fork.seed, width) for fork in forks]).to(device)
-        self._tokens, self._logprobs = torch.zeros_like(self._draws, dtype=torch.long), torch.zeros_like(self._draws)
-        self._lengths = torch.tensor([fork.max_new_tokens for fork in forks], device=device)  # cut by a stop token
-        self._counts = torch.zeros_like(self._lengths)
-
-    def next_draws(self, rows: Tensor) -> Tensor:
-        return self._draws[rows, self._counts[rows]]
-
-    def add(self, rows: Tensor, tokens: Tensor, logprobs: Tensor, stopped: Tensor) -> None:
-        counts, lengths = self._counts[rows], self._lengths[rows]
-        self._tokens[rows, counts], self._logprobs[rows, counts] = tokens, logprobs
-        self._counts[rows] = counts + 1
-        self._lengths[rows] = torch.where(stopped, lengths.minimum(counts + 1), lengths)
-
-    def going(self, rows: Tensor) -> Tensor:
-        return (self._lengths[rows] > self._counts[rows]).nonzero()[:, 0]
-
-    def most_left(self, rows: Tensor) -> int:
-        return int((self._lengths[rows] - self._counts[rows]).max())
-
-    def completions(self) -> list[Completion]:
-        results = zip(self._tokens.tolist(), self._logprobs.tolist(), self._lengths.tolist(), strict=True)
-        return [Completion(tuple(tokens[:length]), tuple(logprobs[:length])) for tokens, logprobs, length in results]
+    number: int  # in `Replies`
+    request: Request
+    fork: Fork
+    prompt: Cached  # the same object for a whole group
+    own: Cached
 
 
 class EmbeddedEngine(Engine):
     def __init__(self, policy: FastPolicy, settings: RolloutSettings) -> None:
-        self._policy = policy
-        self._device = policy.device
-        config = policy.family.text_config
-        self._kv_shape = kv_shape(config)
-        self._like = policy.model.get_input_embeddings().weight
+        self._policy, self._device = policy, policy.device
+        config, like = policy.family.text_config, policy.model.get_input_embeddings().weight
         on_gpu = self._device.type == "cuda"
-        default_bytes = torch.cuda.get_device_properties(self._device).total_memory // 4 if on_gpu else 4 << 30
-        cache_bytes = default_bytes if settings.kv_cache_mb is None else settings.kv_cache_mb << 20
-        self._cache_tokens = cache_bytes // (2 * torch.Size(self._kv_shape).numel() * self._like.element_size())
+        gpu_bytes = torch.cuda.get_device_properties(self._device).total_memory if on_gpu else 0
+        max_bytes = (gpu_bytes // 4 or 4 << 30) if settings.kv_cache_mb is None else settings.kv_cache_mb << 20
+        self._cache = PagedCache(kv_shape(config), like, max_bytes)
+        self._lasting_bytes = _LASTING_SHARE * gpu_bytes
+        self._kernel = paged_kernel(config.num_attention_heads, *kv_shape(config)[1:], like.dtype, self._device)
         # Routing to experts reads counts back to the host, which a graph cannot hold.
-        self._graphed = settings.cuda_graphs and on_gpu and not getattr(config, "num_experts", 0)
+        graphed = settings.cuda_graphs and on_gpu and not getattr(config, "num_experts", 0)
+        self._graphs = Graphs() if graphed else None
+        self._looks_each_token = not on_gpu
         self._stop_ids = torch.tensor(sorted(policy.family.stop_ids), device=self._device)
 
     def sync_weights(self, source: WeightSource | None = None) -> None:
         refresh(self._policy, source)
+        self._cache.clear()
+
+    def sleep(self) -> None:
+        self._cache.clear()
+        if self._cache.bytes > self._lasting_bytes:
+            self._cache.free_buffers()
+            if self._graphs:
+                self._graphs.clear()
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[list[Completion]]:
         if not requests:
             return []
-        replies = _Replies([fork for request in requests for fork in request.forks], self._device)
-        owner = [number for number, request in enumerate(requests) for _ in request.forks]
-        batch: _Batch | None = None
-        begun = 0  # requests, which begin in order, as soon as the cache has room
-        while batch or begun < len(requests):
-            running = [requests[number] for number in {owner[row] for row in batch.rows.tolist()}] if batch else []
-            end = begun if running else begun + 1
-            while end < len(requests) and self._fits([*running, *requests[begun : end + 1]]):
-                end += 1
-            if end > begun:
-                rows = torch.arange(bisect_left(owner, begun), bisect_left(owner, end), device=self._device)
-                if batch:
-                    batch.cache.make_room(0)
-                newcomers = _Batch(rows, *self._prefill(requests[begun:end]))
-                batch, begun = batch.joined_by(newcomers) if batch else newcomers, end
-            assert batch
-            batch = self._decode(batch, replies, sampling)
-        completions = iter(replies.completions())
+        forks = [fork for request in requests for fork in request.forks]
+        replies = Replies(forks, sampling, self._policy.bias, self._stop_ids, overrun=_STRETCH)
+        self._cache.keep_only(one.prompt for one in requests if any(fork.history for fork in one.forks))
+        try:
+            self._complete(deque(requests), replies)
+        except BaseException:
+            self._cache.clear()
+            raise
+        completions = iter(replies.completions(range(len(forks))))
         return [[next(completions) for _ in request.forks] for request in requests]
 
-    def _fits(self, requests: list[Request]) -> bool:
-        """Whether their cache stays in the budget even if every reply runs to its limit."""
-        own = max(len(fork.history) + fork.max_new_tokens for request in requests for fork in request.forks)
-        most_forks = max(len(request.forks) for request in requests)
-        return (
-            len(requests) * (max(len(request.prompt) for request in requests) + most_forks * own) <= self._cache_tokens
-        )
+    def _complete(self, waiting: deque[Request], replies: Replies) -> None:
+        policy, numbers = self._policy, count()
+        decoder = CpuDecoder(policy) if self._device.type == "cpu" else policy
+        weights = tuple(tensor.data_ptr() for tensor in chain(policy.parameters(), policy.buffers()))
+        rows: list[_Row] = []
+        while rows or waiting:
+            if requests := self._admit(waiting, rows):
+                new, hidden = [], []
+                for request, (prompt, pieces) in zip(requests, prefill(requests, policy, self._cache), strict=True):
+                    for fork, piece in zip(request.forks, pieces, strict=True):
+                        new.append(_Row(next(numbers), request, fork, prompt, piece.cached))
+                        hidden += [] if piece.hidden is None else [piece.hidden]
+                replies.sample(self._numbers(new), decoder.logits(torch.stack(hidden)))
+                rows += new
+            else:
+                self._decode(rows, replies, decoder, weights)
+            rows = self._retire(rows, replies)
 
-    def _prefill(self, requests: Sequence[Request]) -> tuple[GroupCache, Tensor, Tensor]:
-        """The filled cache, and each fork's last hidden state and next position."""
-        trees = [Tree(request.prompt, [fork.history for fork in request.forks]) for request in requests]
-        own_lengths = [[len(branch) for branch in tree.branches] for tree in trees]
-        cache = GroupCache(self._kv_shape, self._like, [len(tree.prompt) for tree in trees], own_lengths)
+    def _admit(self, waiting: deque[Request], rows: Sequence[_Row]) -> list[Request]:
+        """In order, while the cache stays in its budget even if every reply runs to its limit."""
 
-        def fits(run: list[Tree]) -> bool:
-            return (
-                sum(len(tree.prompt) + sum(map(len, tree.branches)) for tree in run)
-                <= _PREFILL_TOKENS[self._device.type]
-            )
+        def most_pages(fork: Fork) -> int:
+            return pages_for(len(fork.history) + fork.max_new_tokens + _STRETCH)
 
-        hidden, positions, first_group = [], [], 0
-        for run in runs_that_fit(trees, fits):
-            packed = pack(run, self._policy.family, self._device)
-            attention = cache.recording(BranchAttention(packed.segments, self._device), packed.spans, first_group)
-            spans = [span for tree_spans in packed.spans for span in tree_spans]
-            hidden.append(self._policy.read(packed, attention)[[span.before(len(span.branch)) for span in spans]])
-            positions += [span.next_position for span in spans]
-            first_group += len(run)
-        return cache, torch.cat(hidden), torch.tensor(positions, device=self._device)
+        pages = sum(most_pages(row.fork) for row in rows) + sum(len(one.pages) for one in {row.prompt for row in rows})
+        admitted: list[Request] = []
+        while waiting:
+            pages += pages_for(len(waiting[0].prompt)) + sum(map(most_pages, waiting[0].forks))
+            if pages > self._cache.budget and (rows or admitted):
+                break
+            admitted.append(waiting.popleft())
+        return admitted
 
-    @torch.inference_mode()
-    def _decode(self, batch: _Batch, replies: _Replies, sampling: SamplingSettings) -> _Batch | None:
-        """Add a stretch of tokens, during which no shape grows. Returns the sequences that have not ended."""
-        policy, cache, kind = self._policy, batch.cache, self._device.type
-        decoder = CpuDecoder(policy) if kind == "cpu" else policy
+    def _decode(
+        self, rows: Sequence[_Row], replies: Replies, decoder: FastPolicy | CpuDecoder, weights: tuple[int, ...]
+    ) -> None:
+        """Add up to a stretch of tokens to every row."""
+        cache, numbers = self._cache, self._numbers(rows)
+        graphs = self._graphs if self._graphs and self._graphs.work else None
+        stretch = min(_STRETCH, replies.most_left(numbers))
+        for row in rows:
+            cache.reserve(row.own, stretch)
+        prompts, own = page_tables([row.prompt for row in rows], [row.own for row in rows], self._device, bool(graphs))
+        padding = (0, len(own.rows) - len(rows))
+        positions = F.pad(torch.tensor([row.own.next_position for row in rows], device=self._device), padding)
+        if graphs:
+            graphs.rely_on((weights, tuple((pool.data_ptr(), pool.shape) for pool in cache.pools)))
 
-        def read_next(tokens: Tensor, positions: Tensor) -> Tensor:
-            cache.begin_token()
-            hidden = decoder.read_next(tokens, positions, cache)
-            cache.end_token()
-            return hidden
+        def read_next(tokens: Tensor, positions: Tensor, *tables: Tensor) -> Tensor:
+            attend = DecodeAttention(cache.pools, PageTable(*tables[:3]), PageTable(*tables[3:]), self._kernel)
+            return decoder.read_next(tokens, positions, attend)
 
-        advance = _Graphed(read_next) if self._graphed else read_next
-        stretch = min(_STRETCH[kind], replies.most_left(batch.rows))
-        cache.make_room(stretch)
-        for count in range(1, stretch + 1):
-            draws = replies.next_draws(batch.rows)
-            tokens, logprobs = choose_tokens(decoder.logits(batch.hidden), policy.bias, draws, sampling)
-            replies.add(batch.rows, tokens, logprobs, (tokens[:, None] == self._stop_ids).any(1))
-            if count == stretch or count % _LOOK_INTERVAL[kind] == 0:
-                going = replies.going(batch.rows)
-                if not len(going):
-                    return None
-                if len(going) < len(tokens) and not self._graphed:  # a graph's batch is fixed
-                    batch, tokens = batch.only(going), tokens[going]
-            batch.hidden = advance(tokens, batch.positions)
-            batch.positions = batch.positions + 1
-        return batch.only(replies.going(batch.rows))
+        with torch.inference_mode():
+            for added in range(1, stretch + 1):
+                tables = (*prompts, *own._replace(lengths=own.lengths + added))
+                inputs = (F.pad(replies.last_tokens(numbers), padding), positions + (added - 1), *tables)
+                hidden = graphs(read_next, *inputs) if graphs else read_next(*inputs)
+                replies.sample(numbers, decoder.logits(hidden[: len(rows)]))
+                if self._looks_each_token and any(replies.have_ended(numbers)):
+                    break
+        for row in rows:
+            row.own.length += added
+            row.own.next_position += added
 
+    def _retire(self, rows: Sequence[_Row], replies: Replies) -> list[_Row]:
+        """Returns the rows that have not ended. The others' pages wait for a next turn, unless they are needed."""
+        ended = [row for row, has_ended in zip(rows, replies.have_ended(self._numbers(rows)), strict=True) if has_ended]
+        for row, completion in zip(ended, replies.completions([row.number for row in ended]), strict=True):
+            read = row.fork.history + Prompt(completion.token_ids[:-1])
+            row.own.next_position -= row.own.length - len(read)  # it may have run on unseen
+            row.own.length = len(read)
+            self._cache.keep(row.request.prompt, row.prompt, read, row.own)
+        going = [row for row in rows if row not in ended]
+        for prompt in {row.prompt: None for row in ended}.keys() - {row.prompt for row in going}:
+            self._cache.release(prompt)
+        return going
 
-class _Graphed:
-    """Runs `function` once as it is, which also warms it up, and from then on as a CUDA graph."""
-
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self._function = function
-        self._inputs: list[Tensor] = []
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        if not self._inputs:
-            self._inputs = [tensor.clone() for tensor in inputs]
-            return self._function(*inputs)
-        if self._graph is None:
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph):
-                self._output = self._function(*self._inputs)
-        for static, tensor in zip(self._inputs, inputs, strict=True):
-            static.copy_(tensor)
-        self._graph.replay()
-        return self._output
+    def _numbers(self, rows: Sequence[_Row]) -> Tensor:
+        return torch.tensor([row.number for row in rows], device=self._device)

@@ -1,142 +1,136 @@
-"""The keys and values of groups being decoded: one copy of each prompt's, and each sequence's own."""
+"""Keys and values in pages, which sequences take as they grow, share, and give back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-import torch
-import torch.nn.functional as F
+import numpy as np
 from torch import Tensor
 
-from vlm_rl.models.ops import native
-from vlm_rl.models.ops.attention import Attend
-from vlm_rl.models.ops.logprobs import float_matmul
-from vlm_rl.models.packing import Span
+from vlm_rl.models.ops.paged_attention import PAGE
+from vlm_rl.types import Prompt
 
 
-def aligned(length: int) -> int:
-    """GPU matrix kernels want sides that are multiples of 8."""
-    return -(-length // 8) * 8
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
 
 
-def _joined(first: Tensor, second: Tensor, filler: float) -> Tensor:
-    """Along axis 1, with the other axes padded to the larger size."""
-    shape = list(map(max, first.shape, second.shape))
-    shape[1] = first.shape[1] + second.shape[1]
-    both = first.new_full(shape, filler)
-    for part, place in zip((first, second), both.split([first.shape[1], second.shape[1]], dim=1), strict=True):
-        place[tuple(map(slice, part.shape))] = part
-    return both
+@dataclass(eq=False, slots=True)
+class Cached:
+    """Where a sequence's keys and values lie."""
+
+    pages: list[int] = field(default_factory=list)
+    length: int = 0
+    next_position: int = 0
+
+    def slots(self, start: int = 0) -> np.ndarray:
+        return (np.array(self.pages)[:, None] * PAGE + np.arange(PAGE)).ravel()[start : self.length]
 
 
-class GroupCache:
-    """Sequences sit in a grid of groups x forks, so that a whole group meets its prompt in one matrix product.
+@dataclass(slots=True)
+class Kept:
+    """A prompt and the episodes that followed it, for their next turn."""
 
-    For each layer, `prompts` is [2, groups, heads, places, size] and `own` is [2, groups, heads, forks, places, size].
-    """
+    prompt: Cached
+    histories: list[tuple[Prompt, Cached]] = field(default_factory=list)
 
-    def __init__(
-        self, shape: tuple[int, int, int], like: Tensor, prompt_lengths: list[int], own_lengths: Sequence[list[int]]
-    ) -> None:
-        layers, heads, size = shape
-        groups, forks = len(prompt_lengths), max(map(len, own_lengths))
-        prompt_places, own_places = aligned(max(prompt_lengths)), max(map(max, own_lengths))
-        self.prompts = [like.new_zeros(2, groups, heads, prompt_places, size) for _ in range(layers)]
-        self.own = [like.new_zeros(2, groups, heads, forks, own_places, size) for _ in range(layers)]
-        rows = [(group, fork, n) for group, lengths in enumerate(own_lengths) for fork, n in enumerate(lengths)]
-        self._group, self._fork, self._length = torch.tensor(rows, device=like.device).T.contiguous()
-        unused = torch.arange(prompt_places) >= torch.tensor(prompt_lengths)[:, None]
-        self._prompt_unused = unused.to(like.device)
 
-    def recording(self, attend: Attend, spans: Sequence[Sequence[Span]], first_group: int) -> Attend:
-        """`attend` for a prefill pack, made to store its keys and values here."""
-        prompt_places = [
-            (g, n, place) for g, tree in enumerate(spans, first_group) for n, place in enumerate(tree[0].prompt)
+class PagedCache:
+    """It grows on demand. At `budget` pages, what is only kept gives way, latest first, since it is needed last."""
+
+    def __init__(self, shape: tuple[int, int, int], like: Tensor, max_bytes: int) -> None:
+        self._shape, self._like = shape, like
+        self._page_bytes = 2 * int(np.prod(shape)) * PAGE * like.element_size()
+        self.budget = max_bytes // self._page_bytes
+        self.free_buffers()
+
+    @property
+    def bytes(self) -> int:
+        return len(self._users) * self._page_bytes
+
+    def free_buffers(self) -> None:
+        layers, heads, size = self._shape
+        self.pools = [self._like.new_zeros(2, heads, 1, PAGE, size) for _ in range(layers)]
+        self._users = [1]  # of each page
+        self.clear()
+
+    def clear(self) -> None:
+        self._users = [1] + [0] * (len(self._users) - 1)  # page 0 is for padding
+        self._free = list(range(len(self._users) - 1, 0, -1))
+        self.kept: dict[Prompt, Kept] = {}
+
+    def reserve(self, sequence: Cached, tokens: int) -> None:
+        """Room for `tokens` more."""
+        while len(sequence.pages) * PAGE < sequence.length + tokens:
+            sequence.pages.append(self._new_page())
+
+    def share(self, sequence: Cached) -> Cached:
+        """A second handle on a sequence that will not grow."""
+        return Cached(self._shared(sequence.pages), sequence.length, sequence.next_position)
+
+    def fork(self, sequence: Cached) -> Cached:
+        """A copy that may grow. Only a page that is partly filled is really copied."""
+        full = sequence.length // PAGE
+        copy = Cached(self._shared(sequence.pages[:full]), sequence.length, sequence.next_position)
+        self.reserve(copy, 0)
+        for pool in self.pools if len(copy.pages) > full else ():
+            pool[:, :, copy.pages[full]] = pool[:, :, sequence.pages[full]]
+        return copy
+
+    def release(self, sequence: Cached) -> None:
+        while sequence.pages:
+            page = sequence.pages.pop()
+            self._users[page] -= 1
+            if not self._users[page]:
+                self._free.append(page)
+
+    def keep(self, prompt: Prompt, cached_prompt: Cached, history: Prompt, cached_history: Cached) -> None:
+        """Takes `cached_history` over."""
+        if prompt not in self.kept:
+            self.kept[prompt] = Kept(self.share(cached_prompt))
+        self.kept[prompt].histories.append((history, cached_history))
+
+    def take(self, prompt: Prompt, history: Prompt) -> tuple[Prompt, Cached] | None:
+        """The longest kept beginning of `history`, short of its last token."""
+        kept = self.kept[prompt].histories if prompt in self.kept else []
+        found = [
+            index for index, (past, _) in enumerate(kept) if len(past) < len(history) and history.starts_with(past)
         ]
-        own_places = [
-            (g, fork, n, place)
-            for g, tree in enumerate(spans, first_group)
-            for fork, span in enumerate(tree)
-            for n, place in enumerate(span.branch)
-        ]
-        prompt = torch.tensor(prompt_places, device=self._group.device).T
-        own = torch.tensor(own_places, device=self._group.device).T if own_places else None
+        return kept.pop(max(found, key=lambda index: len(kept[index][0]))) if found else None
 
-        def record(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            both = torch.stack([key, value], dim=1)
-            self.prompts[layer][:, prompt[0], :, prompt[1]] = both[prompt[2]]
-            if own is not None:
-                self.own[layer][:, own[0], :, own[1], own[2]] = both[own[3]]
-            return attend(layer, query, key, value, scale)
+    def keep_only(self, prompts: Iterable[Prompt]) -> None:
+        """These are needed in this order."""
+        wanted = {prompt: self.kept.pop(prompt) for prompt in prompts if prompt in self.kept}
+        while self.kept:
+            self._evict()
+        self.kept = wanted
 
-        return record
+    def _shared(self, pages: list[int]) -> list[int]:
+        for page in pages:
+            self._users[page] += 1
+        return list(pages)
 
-    def keep(self, rows: Tensor) -> None:
-        self._group, self._fork, self._length = self._group[rows], self._fork[rows], self._length[rows]
+    def _new_page(self) -> int:
+        while not self._free:
+            pages = len(self._users)
+            if pages <= self.budget:
+                self._grow(min(max(pages, 64), self.budget + 1 - pages))
+            elif self.kept:
+                self._evict()
+            else:  # one group alone is over the budget
+                self._grow(pages // 4 + 1)
+        page = self._free.pop()
+        self._users[page] = 1
+        return page
 
-    def join(self, other: "GroupCache") -> None:
-        """Take in another cache's groups, after these."""
-        self._group = torch.cat([self._group, other._group + len(self._prompt_unused)])
-        self._fork, self._length = torch.cat([self._fork, other._fork]), torch.cat([self._length, other._length])
-        self._prompt_unused = _joined(self._prompt_unused[None], other._prompt_unused[None], True)[0]
-        for ours, theirs in ((self.prompts, other.prompts), (self.own, other.own)):
-            for layer in range(len(ours)):
-                ours[layer] = _joined(ours[layer], theirs.pop(0), 0)
+    def _evict(self) -> None:
+        _, kept = self.kept.popitem()
+        for sequence in (kept.prompt, *(cached for _, cached in kept.histories)):
+            self.release(sequence)
 
-    def make_room(self, tokens: int) -> None:
-        """Free the forks and prompts of finished sequences, and let the rest grow by `tokens`."""
-        groups, group, counts = self._group.unique_consecutive(return_inverse=True, return_counts=True)
-        fork = torch.arange(len(group), device=group.device) - (counts.cumsum(0) - counts)[group]
-        forks, used = int(counts.max()), int(self._length.max())
-        for layer, old in enumerate(self.own):
-            new = old.new_zeros(2, len(groups), old.shape[2], forks, aligned(used + tokens), old.shape[-1])
-            new[:, group, :, fork, :used] = old[:, self._group, :, self._fork, :used]
-            self.own[layer] = new
-            if len(groups) < len(self._prompt_unused):
-                self.prompts[layer] = self.prompts[layer][:, groups]
-        self._prompt_unused = self._prompt_unused[groups]
-        self._group, self._fork = group, fork
-
-    def begin_token(self) -> None:
-        _, groups, _, forks, places, _ = self.own[0].shape
-        length = self._length.new_zeros(groups, forks).index_put_((self._group, self._fork), self._length)
-        own_unused = torch.arange(places, device=length.device) > length[:, :, None]
-        unused = torch.cat([self._prompt_unused[:, None].expand(-1, forks, -1), own_unused], dim=-1)
-        self._unused = unused[:, None, :, None]
-
-    def end_token(self) -> None:
-        self._length += 1
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        prompt, own = self.prompts[layer], self.own[layer]
-        if own.shape[-1] % 16 or not native.takes(prompt, own) or query.dtype != own.dtype:
-            return self._attend_by_torch(prompt, own, query, key, value, scale)
-        output = query.new_empty(query.shape)
-        shared = (prompt, prompt.shape[3], self._prompt_unused)
-        forks = (self._group, self._fork, self._length)
-        native.call("attend", scale, *shared, own, *own.shape[1:], *forks, query, *query.shape[:2], key, value, output)
-        return output
-
-    def _attend_by_torch(
-        self, prompt: Tensor, own: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float
-    ) -> Tensor:
-        _, groups, heads, forks, places, size = own.shape
-        own[:, self._group, :, self._fork, self._length] = torch.stack([key, value], dim=1)
-        grid = (groups, heads, forks, query.shape[1] // heads)
-        is_full = len(query) == groups * forks  # then the rows are the grid, in order
-        if is_full:
-            queries = query.reshape(groups, forks, heads, -1, size).transpose(1, 2).contiguous()
-        else:
-            queries = query.new_zeros(*grid, size)
-            queries[self._group, :, self._fork] = query.unflatten(1, (heads, -1))
-
-        prompt_keys, prompt_values = prompt.flatten(1, 2)
-        own_keys, own_values = own.flatten(1, 3)
-        scores = [
-            float_matmul(queries.view(len(keys), -1, size), keys.mT).view(*grid, -1) for keys in (prompt_keys, own_keys)
-        ]
-        weights = F.softmax(torch.cat(scores, dim=-1).mul_(scale).masked_fill_(self._unused, -torch.inf), dim=-1)
-        on_prompt, on_own = weights.to(query.dtype).split_with_sizes([prompt.shape[3], places], dim=-1)
-        from_prompt = torch.bmm(on_prompt.flatten(2, 3).flatten(0, 1), prompt_values)
-        output = torch.baddbmm(from_prompt.view(len(own_values), -1, size), on_own.flatten(0, 2), own_values)
-        if is_full:
-            return output.view(*grid, size).transpose(1, 2).reshape(query.shape)
-        return output.view(*grid, size)[self._group, :, self._fork].flatten(1, 2)
+    def _grow(self, more: int) -> None:
+        pages = len(self._users)
+        for layer, old in enumerate(self.pools):
+            self.pools[layer] = old.new_zeros(*old.shape[:2], pages + more, *old.shape[3:])
+            self.pools[layer][:, :, :pages] = old
+        self._users += [0] * more
+        self._free += range(pages + more - 1, pages - 1, -1)

@@ -18,8 +18,9 @@ class PlainEngine(Engine):
     def __init__(self, policy: PlainPolicy) -> None:
         self._policy = policy
         # The checkpoint's own defaults, such as a repetition penalty, would change the policy.
-        stop_ids = sorted(policy.family.stop_ids)
-        policy.model.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=stop_ids[0])
+        stop_ids = sorted(policy.family.stop_ids) or None
+        pad = policy.family.end_of_turn_id
+        policy.model.generation_config = GenerationConfig(eos_token_id=stop_ids, pad_token_id=pad)
 
     def sync_weights(self, source: WeightSource | None = None) -> None:
         refresh(self._policy, source)

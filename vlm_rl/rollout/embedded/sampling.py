@@ -1,10 +1,54 @@
 """Choosing the next token. Each sequence brings its own random numbers, so batching does not change samples."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from vlm_rl.rollout.engine import Completion, Fork
 from vlm_rl.settings import SamplingSettings
+
+
+class Replies:
+    """Every fork's tokens so far, on the device, so that adding one never waits for the host.
+
+    A reply that has ended may be given up to `overrun` more tokens, which do not count.
+    """
+
+    def __init__(
+        self, forks: Sequence[Fork], sampling: SamplingSettings, bias: Tensor, stop_ids: Tensor, overrun: int
+    ) -> None:
+        self._sampling, self._bias, self._stop_ids = sampling, bias, stop_ids
+        width = max(fork.max_new_tokens for fork in forks) + overrun
+        self._draws = torch.stack([random_draws(fork.seed, width) for fork in forks]).to(bias.device)
+        self._tokens, self._logprobs = torch.zeros_like(self._draws, dtype=torch.long), torch.zeros_like(self._draws)
+        self._lengths = torch.tensor([fork.max_new_tokens for fork in forks], device=bias.device)  # cut by a stop token
+        self._counts = torch.zeros_like(self._lengths)
+
+    def sample(self, rows: Tensor, logits: Tensor) -> None:
+        counts, lengths = self._counts[rows], self._lengths[rows]
+        tokens, logprobs = choose_tokens(logits, self._bias, self._draws[rows, counts], self._sampling)
+        self._tokens[rows, counts], self._logprobs[rows, counts] = tokens, logprobs
+        self._counts[rows] = counts + 1
+        stopped = (tokens[:, None] == self._stop_ids).any(1)
+        self._lengths[rows] = torch.where(stopped, lengths.minimum(counts + 1), lengths)
+
+    def last_tokens(self, rows: Tensor) -> Tensor:
+        return self._tokens[rows, self._counts[rows] - 1]
+
+    def have_ended(self, rows: Tensor) -> list[bool]:
+        return (self._lengths[rows] <= self._counts[rows]).tolist()
+
+    def most_left(self, rows: Tensor) -> int:
+        return int((self._lengths[rows] - self._counts[rows]).max())
+
+    def completions(self, rows: Sequence[int]) -> list[Completion]:
+        columns = (column[list(rows)].tolist() for column in (self._tokens, self._logprobs, self._lengths))
+        return [
+            Completion(tuple(tokens[:length]), tuple(logprobs[:length]))
+            for tokens, logprobs, length in zip(*columns, strict=True)
+        ]
 
 
 def random_draws(seed: int, count: int) -> Tensor:

@@ -6,6 +6,7 @@ import secrets
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -25,6 +26,7 @@ from vlm_rl.rollout.sglang.generation import Generation
 from vlm_rl.rollout.sglang.placement import first_gpus
 from vlm_rl.rollout.sglang.process import ServerProcess, server_arguments, server_environment
 from vlm_rl.rollout.sglang.server import ADAPTER, Server
+from vlm_rl.rollout.sglang.transports import shareable_memory
 from vlm_rl.rollout.sglang.weights import ServedWeights
 from vlm_rl.settings import SamplingSettings, Settings
 from vlm_rl.settings.rollout import check_sglang_version
@@ -92,13 +94,13 @@ class SglangEngine(Engine):
 
     def _launch(self, model: ModelSource, settings: Settings, neighbours: list[int]) -> list[int]:
         rollout, family, on_gpu = self._settings, self._policy.family, self._policy.device.type == "cuda"
-        rollout.check_installed()
+        rollout.check_installed(on_gpu)
         gpus = first_gpus(rollout, len(neighbours), torch.cuda.device_count() if on_gpu else 0)
         numbers = [neighbours[0] * len(gpus) + index for index in range(len(gpus))]
         for index, (number, gpu) in enumerate(zip(numbers, gpus, strict=True)):
             if neighbours[(gpu if on_gpu and rollout.shares_gpus else index) % len(neighbours)] == rank():
                 arguments = server_arguments(settings, model, family.text_config, gpu if on_gpu else None)
-                environment = server_environment(family, on_gpu, rollout.tensor_parallel)
+                environment = server_environment(family, on_gpu, rollout.tensor_parallel, rollout.shares_gpus)
                 log_file = self._folder / f"server_{number}.log"
                 process = ServerProcess(rollout.interpreter, arguments, environment, log_file)
                 client = Client("", secrets.token_hex(16), rollout.request_timeout)
@@ -189,9 +191,12 @@ class SglangEngine(Engine):
             retries -= 1
 
     def _send_weights(self, version: str) -> None:
-        any_new = any(all_gather(any(server.version is None for server in self._own.values())))
-        for bucket in self._weights.buckets(self._source, frozen_too=any_new):
-            self._each(partial(Server.send, bucket=bucket, method=self._method))
+        frozen_too = any(all_gather(any(server.needs_frozen_weights for server in self._own.values())))
+        by_handles = self._method == "tensors" and self._settings.shares_gpus and self._policy.device.type == "cuda"
+        with shareable_memory() if by_handles else nullcontext():
+            for bucket in self._weights.buckets(self._source, frozen_too):
+                self._each(partial(Server.send, bucket=bucket, method=self._method))
+                del bucket
         adapter = self._weights.adapter(self._source) if self._weights.rank else None
         self._each(partial(Server.finish, version=version, adapter=adapter))
 

@@ -81,6 +81,7 @@ class Generation:
             "top_p": top_p,
             "sampling_seed": fork.seed,
             "stop_token_ids": sorted(self._family.stop_ids),
+            "ignore_eos": not self._family.stop_ids,
             "logit_bias": self._bias,
         }
 

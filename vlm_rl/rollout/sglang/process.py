@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -21,6 +22,7 @@ from vlm_rl.settings import Settings
 _SERVE = Path(__file__).with_name("server_side") / "serve.py"
 _CONTEXT_MARGIN = 16  # SGLang keeps the last few places of its context to itself
 _CPU_CACHE_MB, _CPU_CACHE_TOKENS = 4096, 1 << 17
+_GRAPHED_SEQUENCES = 512
 # A server is no rank of the trainer's job, and memory release needs torch's default allocator.
 _TRAINER_ONLY = ("TORCHELASTIC_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "PYTORCH_CUDA_ALLOC")
 
@@ -60,8 +62,11 @@ def server_arguments(settings: Settings, source: ModelSource, text_config: Any, 
     else:
         flags["base-gpu-id"] = gpu
         flags["mem-fraction-static"] = rollout.memory_fraction or (0.5 if rollout.shares_gpus else None)
-        # Released weights wait in the host's memory, so that frozen ones need not be sent again.
-        flags["enable-memory-saver"] = flags["enable-weights-cpu-backup"] = rollout.shares_gpus
+        flags["cuda-graph-max-bs-decode"] = _GRAPHED_SEQUENCES if rollout.cuda_graphs else None
+        flags["prefill-decode-interval"] = 0  # a batch arrives all at once, and nobody waits for a first token
+        flags["enable-memory-saver"] = rollout.shares_gpus
+        # Under LoRA, released weights wait in the host's memory. In full training most would only be overwritten.
+        flags["enable-weights-cpu-backup"] = rollout.shares_gpus and source.lora.rank > 0
     arguments = []
     for flag, value in flags.items():
         if value is not None and value is not False:
@@ -69,11 +74,17 @@ def server_arguments(settings: Settings, source: ModelSource, text_config: Any, 
     return arguments + rollout.server_args
 
 
-def server_environment(family: ModelFamily, on_gpu: bool, tensor_parallel: int = 1) -> dict[str, str]:
+def server_environment(
+    family: ModelFamily, on_gpu: bool, tensor_parallel: int = 1, shares_gpus: bool = False
+) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_TRAINER_ONLY)}
     environment.pop("PYTORCH_ALLOC_CONF", None)
     environment |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     environment["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
+    if on_gpu and shares_gpus:
+        environment.setdefault("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1")  # graphs are released with the rest
+        environment.setdefault("SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", "0")  # pipeline stages differ in size
+        environment.setdefault("TMS_RETAIN_CPU_BACKUP", "1")  # a backup's memory is pinned once
     if not on_gpu:
         environment |= {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
     if not on_gpu and tensor_parallel > 1:  # SGLang would want a NUMA node for each rank
@@ -95,6 +106,10 @@ class ServerProcess:
     log: Path
     _process: subprocess.Popen | None = None
 
+    @property
+    def loses_weights_asleep(self) -> bool:
+        return "--enable-memory-saver" in self.arguments and "--enable-weights-cpu-backup" not in self.arguments
+
     def start(self, key: str) -> str:
         """Returns its URL at once. It answers there when it is ready."""
         self.stop()
@@ -104,6 +119,9 @@ class ServerProcess:
         # Through a file, because SGLang's rendezvous port would listen on every interface.
         self._rendezvous = self.log.with_name(f".rendezvous_{uuid.uuid4().hex}").absolute()
         own = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._rendezvous}", "SGLANG_ADMIN_API_KEY": key}
+        # SGLang compiles kernels with a bare `ninja`, which lies beside the interpreter, not beside its link's target.
+        programs = Path(shutil.which(self.python) or self.python).absolute().parent
+        own["PATH"] = os.pathsep.join([str(programs), self.environment.get("PATH", os.defpath)])
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
                 [self.python, _SERVE, str(os.getpid()), *self.arguments, "--host", "127.0.0.1", "--port", str(port)],

@@ -31,6 +31,7 @@ class Server:
     _released: bool = False
     _updating: bool = False
     _broadcast: Broadcast | None = None
+    _weights_lost: bool = False
 
     @contextmanager
     def noting_faults(self) -> Iterator[None]:
@@ -39,6 +40,10 @@ class Server:
             yield
         except (ServerError, RuntimeError, OSError, SafetensorError) as error:
             self.fault = self.fault or str(error)
+
+    @property
+    def needs_frozen_weights(self) -> bool:
+        return self.version is None or self._weights_lost
 
     def describe(self, fault: str) -> str:
         return f"SGLang at {self.client.url}: {fault}" + (f"\n{self.process.last_lines()}" if self.process else "")
@@ -80,6 +85,7 @@ class Server:
         self.client.flush()  # releasing a busy server would kill it
         self.client.call("release_memory_occupation", {})
         self._released = True
+        self._weights_lost = bool(self.process and self.process.loses_weights_asleep)
 
     def send(self, bucket: Bucket, method: str) -> None:
         if method == "disk":
@@ -104,7 +110,7 @@ class Server:
             self.client.call("load_lora_adapter_from_tensors", body | {"lora_name": ADAPTER})
         self.client.flush()
         self.client.call("update_weight_version", {"new_version": version, "abort_all_requests": False})
-        self.version, self._updating = version, False
+        self.version, self._updating, self._weights_lost = version, False, False
 
     def close(self) -> None:
         if self.process:

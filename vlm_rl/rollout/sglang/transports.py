@@ -1,13 +1,15 @@
 """Three ways to carry a bucket of weights to one server."""
 
 import base64
+import os
 import pickle
+import re
 import socket
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import as_completed
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
@@ -27,6 +29,21 @@ from vlm_rl.utils.background import in_background
 def serialized(tensors: object, server_ranks: int) -> list[str]:
     """For each of the server's ranks: the bytes of tensors on the host."""
     return [base64.b64encode(pickle.dumps(tensors)).decode()] * server_ranks
+
+
+@contextmanager
+def shareable_memory() -> Iterator[None]:
+    """Around making and sending handles. Those to expandable segments need a system call that containers often deny."""
+    options = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    plain = re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", options)
+    if plain != options:
+        torch._C._accelerator_setAllocatorSettings(plain)
+    try:
+        yield
+    finally:
+        if plain != options:
+            torch._C._accelerator_setAllocatorSettings(options)
+        torch.cuda.ipc_collect()  # or the last bucket stays
 
 
 def send_tensors(client: Client, server_ranks: int, same_gpus: bool, bucket: Bucket) -> None:

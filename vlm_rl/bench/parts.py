@@ -1,0 +1,40 @@
+"""What the benchmark can measure."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Part(NamedTuple):
+    about: str
+    load: Mapping[str, Any] = {}  # where its workload differs from the device's default one
+    has_baseline: bool = False
+    gpu_seconds: float = 70  # for each side, with its start
+
+
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "cpu": {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "groups": 2, "group_size": 8, "new_tokens": 32},
+    "cuda": {"model": "qwen2.5-vl-3b", "groups": 16, "group_size": 5, "new_tokens": 256},
+}
+_GEO3K = {"groups": 32, "group_size": 5, "new_tokens": 350, "length_sigma": 0.7, "image_size": 476}
+_GEO3K |= {"image_growth": 1.35, "pack_tokens": 16384, "gradient_checkpointing": True}
+
+PARTS = {
+    "geo3k": Part("Geo3K's shape: prompts of 300 to 600 tokens, log-normal replies of median 350", _GEO3K, True, 160),
+    "step": Part("a step on new images", has_baseline=True),
+    "seen": Part("a step on images seen before"),
+    "long": Part("replies of 256 tokens", {"new_tokens": 256}, has_baseline=True),
+    "tower": Part("a trained vision tower", {"train_vision": True}, has_baseline=True),
+    "uneven": Part("log-normal replies of median 200", {"new_tokens": 200, "length_sigma": 0.7}),
+    "turns": Part("eight turns, with a cached image each", {"turns": 8, "new_tokens": 32, "group_size": 4}),
+    "system": Part(
+        "a system prompt of 500 tokens, and eight groups a pack",
+        {"system_tokens": 500, "groups": 8, "new_tokens": 32, "pack_tokens": 8192},
+    ),
+    "ablations": Part("a step without each optimisation", gpu_seconds=150),
+    "sampling": Part("one reply and one group, beside generate"),
+    "learning": Part("reward curves of a tiny model, beside TRL's", gpu_seconds=200),
+}
+DEFAULT_PARTS = {
+    "cpu": ["step", "seen", "ablations", "sampling"],
+    "cuda": ["geo3k", "step", "turns", "sampling", "ablations"],
+}

@@ -1,0 +1,20 @@
+"""Each result is printed and saved the moment it is known."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self.path, self.part, self.failures = path, "", 0
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def say(self, line: str, **figures: Any) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"part": self.part, "line": line, **figures}) + "\n")
+        print(line, flush=True)
+
+    def failed(self, name: str, reason: object) -> None:
+        self.failures += 1
+        self.say(f"{name} stopped: {reason}", error=str(reason))

@@ -1,0 +1,113 @@
+"""The parts in order, each within its time."""
+
+import math
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import torch
+import transformers
+
+from vlm_rl.bench.ablations import ABLATIONS
+from vlm_rl.bench.parts import DEFAULT_PARTS, DEFAULTS, PARTS
+from vlm_rl.bench.results import Results
+from vlm_rl.bench.sides import OURS, PLAIN, TRL, Side, SideFailed, Worker
+from vlm_rl.bench.steps import Steps, report, take_turns
+from vlm_rl.bench.workload import NEW, PROFILED, SEEN, WARM_UP, Workload
+from vlm_rl.errors import UserError
+from vlm_rl.testing.random_models import REAL_SHAPES, write_real_shape
+
+_GPU_SECONDS = 465  # for the whole run
+_CPU_SECONDS = 1800  # for each side of a part
+_LEAST_SECONDS = 30  # in which a side might start and take a step
+
+
+@dataclass
+class Benchmark:
+    folder: Path
+    out: Results
+    began: float  # on the monotonic clock
+    load: Mapping[str, Any]  # what the user has set of the workload
+    parts: list[str] | None = None
+    steps: int = 3
+    warm_up: bool = True
+    with_baseline: bool = True
+    against: Path | None = None
+    profile: bool = False
+    time_limit: float | None = None
+    _baseline_steps: Steps = field(default_factory=dict)  # of `step`. A baseline keeps nothing, so they serve `seen`
+
+    def run(self) -> None:
+        transformers.logging.disable_progress_bar()
+        self._device = device = "cuda" if torch.cuda.is_available() else "cpu"
+        self._deadline = self.began + _GPU_SECONDS if device == "cuda" and not self.time_limit else math.inf
+        parts, name = self.parts or DEFAULT_PARTS[device], self.load.get("model", DEFAULTS[device]["model"])
+        if "learning" in parts and not find_spec("trl"):
+            raise UserError("--parts learning needs TRL: install the `bench` extra")
+        if self.against and not (self.against / "vlm_rl/bench").is_dir():
+            raise UserError(f"--against {self.against} is no checkout of vlm_rl: make one with `git worktree add`")
+        model = str(write_real_shape(name, self.folder / "model")) if name in REAL_SHAPES else name
+        workloads = {part: self._workload(part, model, random_weights=name in REAL_SHAPES) for part in parts}
+        hardware = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+        versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+        self.out.say(f"{name}{' with random weights' * (name in REAL_SHAPES)}; {hardware}; {versions}")
+        for part, work in workloads.items():
+            self.out.part = part
+            self.out.say(f"\n{part}: {PARTS[part].about}. {work.groups} groups of {work.group_size}, {work.dtype}")
+            if self._deadline - monotonic() < _LEAST_SECONDS:
+                self.out.say(f"  no time is left: run it with --parts {part}")
+            elif part in ("sampling", "learning"):
+                self._relay(part, work)
+            else:
+                self._compare_steps(part, work)
+
+    def _workload(self, part: str, model: str, random_weights: bool) -> Workload:
+        on_gpu = self._device == "cuda"
+        options = {"image_size": 512, **DEFAULTS[self._device], **PARTS[part].load, **self.load, "model": model}
+        options.setdefault("trl_micro_batch", options["group_size"] if on_gpu else None)
+        options.setdefault("gradient_checkpointing", on_gpu)  # with Adam, a 3B model leaves little room on 80 GB
+        if options["groups"] * options["group_size"] % (options["trl_micro_batch"] or 1):
+            raise UserError("--trl-micro-batch must divide --groups x --group-size")
+        dtype = "bfloat16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+        profile = str(self.out.path.absolute().with_suffix(f".{part}.txt"))
+        return Workload(**options, random_weights=random_weights, device=self._device, dtype=dtype, profile=profile)
+
+    def _start(self, side: Side, work: Workload) -> Worker:
+        seconds = self.time_limit or (PARTS[self.out.part].gpu_seconds if self._device == "cuda" else _CPU_SECONDS)
+        return Worker(side, work, self.folder, seconds, self._deadline)
+
+    def _rivals(self, part: str, work: Workload) -> list[Side]:
+        """One at most: a third model might not fit beside the two."""
+        if PARTS[part].has_baseline and self.with_baseline:
+            return [TRL if find_spec("trl") and not work.length_sigma else PLAIN]  # TRL cannot be told each length
+        return [Side(self.against.name, "ours", str(self.against))] if self.against and part != "ablations" else []
+
+    def _compare_steps(self, part: str, work: Workload) -> None:
+        sides = [OURS, *self._rivals(part, work)]
+        first = [WARM_UP] if self.warm_up else [NEW] * (part == "seen")
+        kinds = first + [SEEN if part == "seen" else NEW] * (1 if part == "ablations" else self.steps)
+        turns = [(side, kind) for kind in kinds for side in sides]
+        turns += [(OURS, kind) for kind in (ABLATIONS if part == "ablations" else [PROFILED] * self.profile)]
+        # Two models and their optimisers do not fit one GPU together, so there each side runs alone.
+        sittings = [[turn for turn in turns if turn[0] == side] for side in sides] if work.device == "cuda" else [turns]
+        results: Steps = dict(self._baseline_steps) if part == "seen" else {}
+        for sitting in sittings:
+            results |= take_turns(work, sitting, self._start, self.out)
+            for line in report(results):
+                self.out.say(line)
+        if part == "step":
+            self._baseline_steps = {turn: steps for turn, steps in results.items() if turn[0] in (TRL, PLAIN)}
+        if (OURS, PROFILED) in results:
+            self.out.say(f"The profile is in {work.profile}")
+
+    def _relay(self, part: str, work: Workload) -> None:
+        with closing(self._start(Side(part, part), replace(work, schedule=(NEW,) * self.steps))) as worker:
+            try:
+                while message := worker.receive():
+                    self.out.say(message["line"])
+            except SideFailed as error:
+                self.out.failed(part, error)

@@ -1,0 +1,78 @@
+"""What one side's process runs. It is started by its path, so that it can work on another checkout's code."""
+
+import resource
+import runpy
+import sys
+import traceback
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+_HERE = Path(__file__).parent
+
+
+def main(pipe: Connection) -> None:
+    module, checkout, options, folder = pipe.recv()
+    sys.path.insert(0, checkout or str(_HERE.parents[1]))
+    import_module("vlm_rl.bench").__path__ = [str(_HERE)]
+    if module != "trl_side" and module != "plain_side":
+        _import("vlm_rl.job.allocator").tune_allocator()  # as `launch` does
+    for name in ("vlm_rl.job.build", "vlm_rl.job.tasks") if checkout else ():
+        _import(name)
+    import_module("transformers").logging.disable_progress_bar()
+    side, work = import_module(f"vlm_rl.bench.{module}"), import_module("vlm_rl.bench.workload").Workload(**options)
+    if hasattr(side, "lines"):
+        for line in side.lines(work, folder):
+            pipe.send({"line": line})
+        pipe.send({})
+    else:
+        _take_steps(side, work, folder, pipe)
+
+
+def _import(name: str) -> Any:
+    """A checkout from before a module moved has it under its older name."""
+    try:
+        return import_module(name)
+    except ModuleNotFoundError:
+        moved = runpy.run_path(str(_HERE.parent / "_compat/table.py"))["MOVED"]
+        sys.modules[name] = import_module(next(older for older, present in moved.items() if present == name))
+        return sys.modules[name]
+
+
+def _take_steps(side: Any, work: Any, folder: Path, pipe: Connection) -> None:
+    """A shared machine's speed drifts, so its matrix rate is measured just before and after each step."""
+    import torch
+
+    from vlm_rl.bench.limit import matmul_rate, peak_rate
+
+    device, start, rate = torch.device(work.device), 0.0, 0.0
+
+    def send_and_wait(message: dict[str, Any]) -> None:
+        nonlocal start, rate
+        pipe.send(message)
+        pipe.recv()
+        rate, start = matmul_rate(device, getattr(torch, work.dtype)), perf_counter()
+
+    def step_done(metrics: dict[str, float]) -> None:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+            peak = torch.cuda.max_memory_allocated()
+        else:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        measured = {"seconds": perf_counter() - start, "peak_bytes": peak, "peak_rate": peak_rate(device)}
+        send_and_wait(metrics | measured | {"flop_rate": (rate + matmul_rate(device, getattr(torch, work.dtype))) / 2})
+
+    side.run(work, folder, lambda: send_and_wait({}), step_done)
+
+
+if __name__ == "__main__":
+    with Connection(int(sys.argv[1])) as parent:
+        try:
+            main(parent)
+        except EOFError:  # the benchmark has gone
+            pass
+        except Exception as error:
+            traceback.print_exc()
+            parent.send({"error": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"})

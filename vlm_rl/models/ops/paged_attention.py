@@ -1,0 +1,58 @@
+"""One new token's attention to keys and values that lie in pages: its group's prompt, then its own past."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vlm_rl.models.ops import native
+from vlm_rl.models.ops.logprobs import float_matmul
+
+PAGE = 32  # tokens; `native.c` has the same
+
+
+class PageTable(NamedTuple):
+    """Sequences of keys, and the rows of the batch that read each. All are padded, with -1, 1 and page 0."""
+
+    rows: Tensor  # [sequences, most rows]
+    lengths: Tensor  # [sequences]
+    pages: Tensor  # [sequences, most pages]
+
+
+PagedKernel = Callable[[Tensor, Tensor, PageTable, PageTable, float], Tensor]
+
+
+def in_torch(query: Tensor, pool: Tensor, prompts: PageTable, own: PageTable, scale: float) -> Tensor:
+    """On any device, but it copies the pages that it reads. `pool` is [2, heads, pages, PAGE, size]."""
+    (first, first_mass), (second, second_mass) = (_part(query, pool, table, scale) for table in (prompts, own))
+    return torch.lerp(first, second, torch.sigmoid(second_mass - first_mass)).to(query.dtype)
+
+
+def in_c(query: Tensor, pool: Tensor, prompts: PageTable, own: PageTable, scale: float) -> Tensor:
+    output, state = query.new_empty(query.shape), query.new_empty(*query.shape[:2], 2)
+    tables = torch.tensor(
+        [[*(part.data_ptr() for part in table), *table.rows.shape, table.pages.shape[1]] for table in (prompts, own)]
+    )
+    native.call("attend", scale, query, *query.shape, pool, *pool.shape[1:3], tables, state, output)
+    return output
+
+
+def in_triton(query: Tensor, pool: Tensor, prompts: PageTable, own: PageTable, scale: float) -> Tensor:
+    from vlm_rl.models.ops.triton_attention import attend  # triton comes with torch's CUDA builds alone
+
+    return attend(query, pool, prompts, own, scale)
+
+
+def _part(query: Tensor, pool: Tensor, table: PageTable, scale: float) -> tuple[Tensor, Tensor]:
+    """Each row's attention to its sequence in `table` alone, and the log of its softmax's denominator."""
+    heads, size = pool.shape[1], pool.shape[-1]
+    sequences, most_rows = table.rows.shape
+    keys, values = pool.index_select(2, table.pages.flatten()).view(2, heads * sequences, -1, size)
+    queries = query.unflatten(1, (heads, -1))[table.rows].permute(2, 0, 1, 3, 4).reshape(len(keys), -1, size)
+    unused = torch.arange(keys.shape[1], device=query.device) >= table.lengths.repeat(heads)[:, None, None]
+    scores = float_matmul(queries, keys.mT).mul_(scale).masked_fill_(unused, -torch.inf)
+    both = torch.cat([float_matmul(scores.softmax(-1).to(values.dtype), values), scores.logsumexp(-1, True)], dim=-1)
+    by_row = both.new_zeros(len(query) + 1, heads, query.shape[1] // heads, size + 1)  # the last takes the padding
+    by_row[table.rows] = both.view(heads, sequences, most_rows, -1, size + 1).permute(1, 2, 0, 3, 4)
+    return by_row[:-1, ..., :-1].flatten(1, 2), by_row[:-1, ..., -1:].flatten(1, 2)

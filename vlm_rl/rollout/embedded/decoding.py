@@ -1,0 +1,61 @@
+"""A batch of sequences as the tensors that one decoding pass takes."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlm_rl.models.ops.paged_attention import PAGE, PagedKernel, PageTable
+from vlm_rl.rollout.embedded.kv_cache import Cached
+
+
+def page_tables(
+    prompts: Sequence[Cached], own: Sequence[Cached], device: torch.device, rounded: bool
+) -> tuple[PageTable, PageTable]:
+    """`prompts` and `own` are by row. `rounded` pads to a few shapes, since each shape needs a CUDA graph."""
+    size = _rounded if rounded else int
+    readers = [list(rows) for _, rows in groupby(range(len(own)), prompts.__getitem__)]
+    padded_rows = size(len(own))
+
+    def table(sequences: Sequence[Cached], rows: Sequence[Sequence[int]], count: int, width: int) -> PageTable:
+        lengths = [sequence.length for sequence in sequences] + [1] * (count - len(sequences))
+        pages = [sequence.pages for sequence in sequences]
+        most_pages = _power_of_two(max(map(len, pages))) if rounded else max(map(len, pages))
+        arrays = _padded(rows, count, width, -1), np.array(lengths), _padded(pages, count, most_pages, 0)
+        return PageTable(*(torch.from_numpy(array).to(device) for array in arrays))
+
+    return (
+        table([prompts[rows[0]] for rows in readers], readers, size(len(readers)), size(max(map(len, readers)))),
+        table(own, [[row] for row in range(padded_rows)], padded_rows, 1),
+    )
+
+
+class DecodeAttention:
+    """Stores each row's new key and value as the last of its `own`, and attends."""
+
+    def __init__(self, pools: Sequence[Tensor], prompts: PageTable, own: PageTable, kernel: PagedKernel) -> None:
+        self._pools, self._tables, self._kernel = pools, (prompts, own), kernel
+        place = own.lengths - 1
+        self._slots = own.pages.gather(1, place[:, None] // PAGE)[:, 0] * PAGE + place % PAGE
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        pool = self._pools[layer]
+        pool.flatten(2, 3).index_copy_(2, self._slots, torch.stack([key, value]).transpose(1, 2))
+        return self._kernel(query, pool, *self._tables, scale)
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _rounded(count: int) -> int:
+    return max(8, _power_of_two(count)) if count <= 64 else -(-count // 64) * 64
+
+
+def _padded(lists: Sequence[Sequence[int]], count: int, width: int, filler: int) -> np.ndarray:
+    array = np.full((count, width), filler, dtype=np.int64)
+    for row, items in zip(array, lists, strict=False):
+        row[: len(items)] = items
+    return array

@@ -1,0 +1,59 @@
+"""CUDA graphs of one function: one for each shape of its inputs, kept until what they point to moves."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from vlm_rl.models.ops.self_check import agrees
+
+Function = Callable[..., Tensor]
+
+
+class Graphs:
+    """`function` must give the same when it is called twice. Each graph is compared with it before it is used."""
+
+    def __init__(self) -> None:
+        self.work = True
+        self._addresses: Hashable = None
+        self.clear()
+
+    def clear(self) -> None:
+        self._replays: dict[tuple[torch.Size, ...], Function] = {}
+        self._memory: tuple[int, int] | None = None
+
+    def rely_on(self, addresses: Hashable) -> None:
+        """Of every tensor that the function reads or writes, beside its inputs."""
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self.clear()
+
+    def __call__(self, function: Function, *inputs: Tensor) -> Tensor:
+        shapes = tuple(tensor.shape for tensor in inputs)
+        if shapes in self._replays:
+            return self._replays[shapes](*inputs)
+        expected = function(*inputs)  # which also warms it up
+
+        def first_replay() -> list[Tensor]:
+            self._replays[shapes] = self._capture(function, [tensor.clone() for tensor in inputs])
+            return [self._replays[shapes](*inputs)]
+
+        if self.work and not agrees("Decoding by CUDA graphs", first_replay, lambda: [expected]):
+            self.work = False
+            self.clear()
+            return function(*inputs)  # over whatever the graph wrote
+        return expected
+
+    def _capture(self, function: Function, buffers: list[Tensor]) -> Function:
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, such as NCCL's watchdog, may use the device meanwhile.
+        with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+            output = function(*buffers)
+        self._memory = graph.pool()
+
+        def replay(*inputs: Tensor) -> Tensor:
+            torch._foreach_copy_(buffers, inputs)
+            graph.replay()
+            return output.clone()  # the graphs share their memory
+
+        return replay
