@@ -3,13 +3,13 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from functools import partial
 from itertools import chain
 from queue import SimpleQueue
+from threading import Thread
+from time import monotonic
 from typing import Generic, TypeVar
 from weakref import finalize
 
-from vlm_rl.utils.background import in_background
 from vlm_rl.utils.signals import raise_if_stop_requested
 
 Item = TypeVar("Item")
@@ -42,7 +42,8 @@ class Prefetcher(Generic[Item]):
         for future in chain.from_iterable(known.values()):
             future.cancel()
         while len(self._workers) < min(WORKERS, len(indexes)):
-            self._workers.append(in_background(partial(_work, self._queue, self._load)))
+            self._workers.append(Thread(target=_work, args=(self._queue, self._load), daemon=True))
+            self._workers[-1].start()
 
     def take(self, indexes: Sequence[int]) -> Iterator[Item]:
         """Each one, in order. A request to stop ends the wait."""
@@ -56,13 +57,16 @@ class Prefetcher(Generic[Item]):
         """A thread that is inside pyarrow must not outlive the interpreter, but a dead server is not waited for."""
         self.prefetch([])
         self._end_workers()
-        wait(self._workers, _CLOSING_SECONDS)
+        deadline = monotonic() + _CLOSING_SECONDS
+        for worker in self._workers:  # its files are closed only after its work has returned
+            worker.join(max(deadline - monotonic(), 0))
         self._new_queue()
 
     def _new_queue(self) -> None:
         self._queue: SimpleQueue = SimpleQueue()
-        self._workers: list[Future[None]] = []
+        self._workers: list[Thread] = []
         self._end_workers = finalize(self, self._queue.put, None)
+        self._end_workers.atexit = False  # woken that late, a worker would abort the process
 
 
 def _work(queue: SimpleQueue, load: Callable[[int], object]) -> None:
