@@ -69,6 +69,7 @@ def score_and_step(folder, config):
     backend, received = FsdpBackend(policy, config, with_reference=False), [0]
     groups = random_groups(policy.family, mixed_rows())
     groups += [group_of(policy.family, ask(noise(2000, 2000, seed)), [[5, 6], [7]]) for seed in range(4)]
+    direct = policy([Bundle(group.prompt, group.episodes) for group in groups], 1.0).logprobs.tolist()
     groups = [] if rank() else groups
     exchange = balancing.all_to_all
 
@@ -80,6 +81,7 @@ def score_and_step(folder, config):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(balancing, "all_to_all", measured)
         scores = [one.logprobs.tolist() for own in backend.score(groups).values() for one in own]
+        assert rank() or [logprob for one in scores for logprob in one] == pytest.approx(direct, abs=1e-4)
         for number, episode in enumerate(episode for group in groups for episode in group.episodes):
             episode.targets = Targets(torch.full((len(episode.reply_token_ids),), number - 3.0))
         step = backend.train_step(
