@@ -12,7 +12,7 @@ from vlm_rl.types import Message, Observation, Reply, Task, Transition
 class BenchEnv(BaseEnv):
     """Rows before `warm_up_rows` take one turn."""
 
-    def __init__(self, turns: int, image_size: int, warm_up_rows: int, rewards: Any = None) -> None:
+    def __init__(self, turns: int, image_size: int, warm_up_rows: int) -> None:
         dice, self._warm_up_rows = np.random.default_rng(1), warm_up_rows
         self.observations = [(Message("user", (noise_image(dice, image_size), "And this?")),) for _ in range(turns - 1)]
 

@@ -15,7 +15,6 @@ from vlm_rl.bench.ablations import ABLATIONS
 from vlm_rl.bench.env import BenchEnv
 from vlm_rl.bench.limit import easyr1_counts, needed_flops
 from vlm_rl.bench.workload import NEW, PROFILED, QUESTION, SEEN, WARM_UP, Workload
-from vlm_rl.config import compose
 from vlm_rl.data.writer import user_prompt, write_parquet
 from vlm_rl.job.build import build_trainer
 from vlm_rl.job.tasks import Tasks
@@ -34,32 +33,18 @@ class _Done(Exception):
 
 
 def settings_for(work: Workload) -> Settings:
-    settings = compose(
-        [
-            "env=custom",
-            "env._target_=vlm_rl.bench.env.BenchEnv",
-            f"+env.turns={work.turns}",
-            f"+env.image_size={work.image_size}",
-            f"+env.warm_up_rows={work.groups * work.schedule.count(WARM_UP)}",
-            "algorithm=grpo",
-            "algorithm.kl_coef=0",
-            "data.shuffle=false",
-            f"seed={work.seed}",
-            f"algorithm.group_size={work.group_size}",
-            f"trainer.groups_per_batch={work.groups}",
-            f"trainer.total_steps={len(work.schedule) + 1}",
-            f"sampling.max_new_tokens={max(work.reply_lengths())}",
-            f"sampling.max_turns={work.turns}",
-            f"backend.max_tokens_per_pack={work.pack_tokens}",
-            f"backend.gradient_checkpointing={work.gradient_checkpointing}",
-            f"optim.lr={work.learning_rate}",
-            f"model.device={work.device}",
-            f"model.dtype={work.dtype}",
-            f"model.max_pixels={work.max_pixels}",
-            f"model.freeze_vision={not work.train_vision}",
-        ]
-    )
-    settings.model.path = work.model
+    """Not composed, so that it runs where Hydra is missing."""
+    settings, warm_up_rows = Settings(seed=work.seed), work.groups * work.schedule.count(WARM_UP)
+    settings.env = {"_target_": "vlm_rl.bench.env.BenchEnv", "turns": work.turns}
+    settings.env |= {"image_size": work.image_size, "warm_up_rows": warm_up_rows}
+    settings.algorithm = replace(settings.algorithm, name="grpo", group_size=work.group_size, clip_epsilon=0.2)
+    settings.model = replace(settings.model, path=work.model, device=work.device, dtype=work.dtype)
+    settings.model.max_pixels, settings.model.freeze_vision = work.max_pixels, not work.train_vision
+    settings.trainer.groups_per_batch, settings.trainer.total_steps = work.groups, len(work.schedule) + 1
+    settings.sampling.max_new_tokens, settings.sampling.max_turns = max(work.reply_lengths()), work.turns
+    settings.backend.max_tokens_per_pack = work.pack_tokens
+    settings.backend.gradient_checkpointing = work.gradient_checkpointing
+    settings.optim.lr, settings.data.shuffle = work.learning_rate, False
     return settings
 
 

@@ -10,7 +10,6 @@ from urllib.parse import unquote_to_bytes
 
 import httpx
 from fsspec.core import url_to_fs
-from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_chain, wait_fixed
 
 from vlm_rl.errors import BadRow, Unreachable
 from vlm_rl.utils.http import http_client, is_transient
@@ -108,6 +107,8 @@ def _from_base64(text: str) -> bytes:
 
 
 def _download(url: str) -> bytes:
+    from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_chain, wait_fixed
+
     retrying = Retrying(
         retry=retry_if_exception(is_transient),
         wait=wait_chain(*map(wait_fixed, (*HTTP_PAUSES, 0))),

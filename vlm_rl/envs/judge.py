@@ -10,7 +10,6 @@ from typing import Any
 
 import httpx
 from PIL.Image import Image
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
 from vlm_rl.envs.options import require_number, require_text
 from vlm_rl.errors import UserError
@@ -63,6 +62,8 @@ class Judge:
         self._slots = threading.Semaphore(concurrency)
 
     def __call__(self, reply: Reply, task: Task) -> float:
+        from tenacity import Retrying, retry_if_exception, stop_after_attempt  # here, so the benchmark needs none
+
         retrying = Retrying(
             retry=retry_if_exception(_may_pass),
             wait=self._wait,
@@ -80,7 +81,7 @@ class Judge:
         attempt = retrying.statistics["attempt_number"]
         raise UserError(f"the judge at {self._url} failed on attempt {attempt}: {failure:.300}")
 
-    def _wait(self, state: RetryCallState) -> float:
+    def _wait(self, state: Any) -> float:
         error = state.outcome and state.outcome.exception()
         asked = error.response.headers.get("Retry-After", "") if isinstance(error, httpx.HTTPStatusError) else ""
         return min(float(asked) if asked.isdigit() else self._backoff * 2 ** (state.attempt_number - 1), _MAX_WAIT)

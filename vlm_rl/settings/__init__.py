@@ -6,13 +6,22 @@ Slots make a key that does not exist an error, even when it is added with `+`.
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-
 from vlm_rl.settings.algorithm import AlgorithmSettings
 from vlm_rl.settings.backend import BackendSettings
 from vlm_rl.settings.curriculum import CurriculumSettings
 from vlm_rl.settings.evaluation import EvalSettings, SampleSettings, TrackingSettings
-from vlm_rl.settings.limits import CountOrAll, Fraction, one_of
+from vlm_rl.settings.limits import (
+    CountOrAll,
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveFraction,
+    PositiveInt,
+    above,
+    at_least,
+    one_of,
+)
 from vlm_rl.settings.rollout import RolloutSettings
 
 
@@ -56,11 +65,11 @@ class DataSettings:
 @dataclass(slots=True)
 class SamplingSettings:
     temperature: NonNegativeFloat = 1.0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_p: PositiveFraction = 1.0
     top_k: NonNegativeInt = 0
     max_new_tokens: PositiveInt = 128  # per turn
     max_turns: PositiveInt = 8
-    max_episode_tokens: Annotated[int, Field(ge=2)] | None = None  # None: the model's context
+    max_episode_tokens: Annotated[int, at_least(2)] | None = None  # None: the model's context
 
 
 @dataclass(slots=True)
@@ -87,7 +96,7 @@ class TrainerSettings:
     parity_bound: NonNegativeFloat | None = None  # None: set by the precision
     patience: PositiveInt = 3  # steps in a row with a fault, such as a parity gap, that stop the run
     checkpoint_minutes: NonNegativeFloat = 30.0  # also save this often; 0 is off
-    max_weight_growth: Annotated[float, Field(gt=1)] | None = 10.0  # beyond it, training has diverged
+    max_weight_growth: Annotated[float, above(1)] | None = 10.0  # beyond it, training has diverged
 
 
 @dataclass(slots=True)

@@ -3,10 +3,18 @@
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-
 from vlm_rl.errors import UserError
-from vlm_rl.settings.limits import Fraction, check_limits, one_of
+from vlm_rl.settings.limits import (
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    above,
+    at_least,
+    check_limits,
+    one_of,
+)
 
 
 class Parts(NamedTuple):
@@ -52,7 +60,7 @@ class AlgorithmSettings:
     clip_epsilon_high: PositiveFloat | None = None  # None: clip_epsilon on both sides
     tau_positive: PositiveFloat | None = None
     tau_negative: PositiveFloat | None = None
-    importance_cap: Annotated[float, Field(ge=1)] | None = None  # None: no sampler-trainer correction
+    importance_cap: Annotated[float, at_least(1)] | None = None  # None: no sampler-trainer correction
 
     entropy_coef: NonNegativeFloat = 0.0
     kl_coef: NonNegativeFloat = 0.0
@@ -67,7 +75,7 @@ class AlgorithmSettings:
     on_truncation: Annotated[str, one_of("score", "zero", "drop")] = "score"
     overlong_fraction: Fraction = 0.0  # the last share of sampling.max_new_tokens, over which the penalty grows to 1
     dynamic_sampling_rounds: NonNegativeInt = 0
-    dual_clip: Annotated[float, Field(gt=1)] | None = None  # the ratio's cap where the advantage is negative
+    dual_clip: Annotated[float, above(1)] | None = None  # the ratio's cap where the advantage is negative
 
     @property
     def parts(self) -> Parts:

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import PositiveInt
-
 from vlm_rl.errors import UserError, refuse_any
-from vlm_rl.settings.limits import check_limits, one_of
+from vlm_rl.settings.limits import PositiveInt, check_limits, one_of
 
 _OWN_KEYS = {
     "fsdp": ("shard_size", "cpu_offload"),

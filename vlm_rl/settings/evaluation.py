@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from pydantic import NonNegativeFloat
-
 from vlm_rl.errors import refuse_any
-from vlm_rl.settings.limits import CountOrAll
+from vlm_rl.settings.limits import CountOrAll, NonNegativeFloat
 
 
 @dataclass(slots=True)

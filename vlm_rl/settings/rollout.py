@@ -9,10 +9,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
-
 from vlm_rl.errors import UserError, refuse_any
-from vlm_rl.settings.limits import check_limits, one_of
+from vlm_rl.settings.limits import NonNegativeInt, PositiveFloat, PositiveInt, check_limits, one_of
 
 _LAUNCH_KEYS = ("python", "tensor_parallel", "replicas", "placement", "memory_fraction", "server_args")
 _SGLANG_KEYS = (*_LAUNCH_KEYS, "url", "sync", "start_timeout", "request_timeout", "retries")
