@@ -6,9 +6,11 @@ import torch
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from tests.helpers import ask, load_policy, noise
+from tests.helpers import ask, load_policy, mixed_rows, noise
 from tests.models.ops.pages import paged_error
+from tests.models.test_parity import assert_sampler_matches
 from tests.processes import require
+from tests.reference import Reference
 from vlm_rl.job.build import build_engine
 from vlm_rl.models.ops import native
 from vlm_rl.models.ops.paged_attention import in_c
@@ -42,7 +44,7 @@ def calls(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize("rows", [1, 2, 7, 16, 17, 32, 33])
+@pytest.mark.parametrize("rows", [1, 2, 3, 7, 16, 17, 20, 33, 128, 129])
 @torch.no_grad()
 def test_projections_equal_torchs_layers(builds, calls, monkeypatch, rows):
     torch.manual_seed(0)
@@ -54,7 +56,7 @@ def test_projections_equal_torchs_layers(builds, calls, monkeypatch, rows):
         expected = torch.cat([linear(norm(hidden)) for linear in linears], dim=1) + residual
         torch.testing.assert_close(Projection(linears, norm)(hidden, residual), expected)
         torch.testing.assert_close(Projection(linears[:1])(hidden), linears[0](hidden))
-    assert len(calls) == (2 * len(builds) if rows <= 32 else 0)
+    assert len(calls) == (2 * len(builds) if rows <= 128 else 0)
 
 
 @pytest.mark.parametrize("layer", [(24, 8, torch.float32), (16, 9, torch.float32), (16, 8, torch.bfloat16)])
@@ -74,13 +76,22 @@ def test_paged_attention_equals_the_plain_formula(builds, monkeypatch, size):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen3_vl"])
-def test_the_engine_uses_both_kernels(tiny, calls, family):
-    policy = load_policy(tiny(family))
+@pytest.mark.parametrize(("rank", "kernels"), [(0, {"project", "decode"}), (2, {"project", "attend"})])
+def test_the_engine_uses_the_kernels(tiny, calls, family, rank, kernels):
+    policy = load_policy(tiny(family), rank=rank)
     request = Request(policy.family.render(ask(noise(64, 96), "Where?")), [Fork(0, 2)])
     engine = build_engine(policy, Settings())
     calls.clear()
     engine.generate([request], SamplingSettings())
-    assert set(calls) == {"project", "attend"}
+    assert set(calls) == kernels
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_every_build_decodes_as_plain_transformers_does(tiny, builds, monkeypatch, family):
+    policy = load_policy(tiny(family))
+    for build in builds:
+        monkeypatch.setattr(native, "library", lambda build=build: build)
+        assert_sampler_matches(policy, Reference(tiny(family)), mixed_rows())
 
 
 def test_a_missing_compiler_is_no_error(monkeypatch, tmp_path):

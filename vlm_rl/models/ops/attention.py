@@ -89,12 +89,14 @@ def looped_attention(
         counts, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True
     ):
         q, k, v = (piece.unflatten(0, (count, -1)).transpose(1, 2) for piece in pieces)
-        prefix = k.shape[2] - q.shape[2] if causal else 0
-        mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril(prefix) if prefix else None
-        output = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=causal and not prefix, scale=scale, enable_gqa=True
-        )
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
+        own, prefix = q.shape[2], k.shape[2] - q.shape[2] if causal else 0
+        if 5 * prefix < own:  # a few idle queries make it square. Under a mask, no block would be skipped
+            q = F.pad(q, (0, 0, prefix, 0)) if prefix else q
+            output = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+        else:
+            mask = torch.ones(own, k.shape[2], dtype=torch.bool, device=q.device).tril(prefix)
+            output = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+        outputs.append(output[:, :, -own:].transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs)
 
 

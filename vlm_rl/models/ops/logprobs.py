@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # Elements of the tokens x vocabulary matrix held at once.
-CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 27}
+CHUNK_ELEMENTS = {"cpu": 1 << 27, "cuda": 1 << 27}
 _HEAD_SLICE = 1 << 14
 _CACHED_ELEMENTS = 1 << 19
 # Finite, so that a banned token's 0 x log 0 is 0.
@@ -48,14 +48,19 @@ def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
 
 def _log_softmax(hidden: Tensor, weight: Tensor, bias: Tensor, temperature: float) -> Tensor:
     logits = float_matmul(hidden, weight.T)
-    for part in _parts(logits):
+    for part in logits.split(_part_rows(logits)):
         torch.log_softmax(torch.add(bias, part, alpha=1 / temperature), -1, out=part)
     return logits
 
 
-def _parts(matrix: Tensor) -> tuple[Tensor, ...]:
+def _chunks(tokens: int, chunk: int) -> list[slice]:
+    """The last, which is not computed twice, is a full one."""
+    return [slice(max(stop - chunk, 0), stop) for stop in reversed(range(tokens, 0, -chunk))]
+
+
+def _part_rows(matrix: Tensor) -> int:
     """Rows to work on at a time. On a CPU they fit its cache, and no second matrix is allocated."""
-    return matrix.split(max(1, _CACHED_ELEMENTS // matrix.shape[1])) if matrix.is_cpu else (matrix,)
+    return max(1, _CACHED_ELEMENTS // matrix.shape[1]) if matrix.is_cpu else len(matrix)
 
 
 class _Chunked(torch.autograd.Function):
@@ -64,11 +69,10 @@ class _Chunked(torch.autograd.Function):
         context: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, temperature: float, chunk: int
     ) -> tuple[Tensor, Tensor]:
         logprobs, entropy = (torch.empty(len(hidden), device=hidden.device) for _ in range(2))
-        for start in range(0, len(hidden), chunk):
-            rows = slice(start, start + chunk)
+        for rows in _chunks(len(hidden), chunk):
             log_p = _log_softmax(hidden[rows], weight, bias, temperature)
             logprobs[rows] = log_p.gather(1, targets[rows, None])[:, 0]
-            entropy[rows] = -torch.cat([part.exp().mul_(part).sum(-1) for part in _parts(log_p)])
+            entropy[rows] = -torch.cat([part.exp().mul_(part).sum(-1) for part in log_p.split(_part_rows(log_p))])
         # The last chunk is in memory anyway, so it is not computed again.
         context.save_for_backward(hidden, weight, bias, targets, entropy, log_p)
         context.temperature, context.chunk = temperature, chunk
@@ -82,17 +86,20 @@ class _Chunked(torch.autograd.Function):
         if logprob_grad is None:
             logprob_grad = torch.zeros_like(entropy)
         hidden_grad, weight_grad = torch.empty_like(hidden), None
-        for start in range(0, len(hidden), chunk):
-            rows = slice(start, start + chunk)
-            is_last = start + chunk >= len(hidden)
-            log_p = last_log_p if is_last else _log_softmax(hidden[rows], weight, bias, temperature)
+        for rows in _chunks(len(hidden), chunk):
+            log_p = last_log_p if rows.stop == len(hidden) else _log_softmax(hidden[rows], weight, bias, temperature)
             # d logprob = onehot - p, and d entropy = -p (log p + entropy).
             upstream = logprob_grad[rows, None] / temperature
-            factor = -upstream
-            if entropy_grad is not None:
-                factor = (log_p + entropy[rows, None]).mul_(entropy_grad[rows, None] / -temperature).sub_(upstream)
-            logit_grad = log_p.exp_().mul_(factor).scatter_add_(1, targets[rows, None], upstream).to(hidden.dtype)
-            del log_p, factor
+            size = _part_rows(log_p)
+            for first in range(0, len(log_p), size):
+                part, own = log_p[first : first + size], slice(first, first + size)
+                factor = -upstream[own]
+                if entropy_grad is not None:
+                    scale = entropy_grad[rows][own, None] / -temperature
+                    factor = (part + entropy[rows][own, None]).mul_(scale).add_(factor)
+                part.exp_().mul_(factor)
+            logit_grad = log_p.scatter_add_(1, targets[rows, None], upstream).to(hidden.dtype)
+            del log_p, part, factor
             hidden_grad[rows] = logit_grad @ weight
             if context.needs_input_grad[1]:
                 weight_grad = add_product(weight_grad, logit_grad.T, hidden[rows])

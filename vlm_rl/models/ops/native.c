@@ -1,6 +1,8 @@
-/* The two hot spots of decoding on a CPU, in float32. Each has a twin in torch, which the tests hold it to. */
+/* Decoding on a CPU, in float32. Each entry point has a twin in torch, which the tests hold it to.
+   The static functions with `omp for` in them are called by every thread of a team. */
 
 #include <math.h>
+#include <omp.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -11,8 +13,10 @@
 #else
 #define LANES 4
 #endif
+#define LINE 16 /* floats in a cache line */
 #define PAGE 32
-#define TILE 8 /* weight rows at a time. With two columns, that is one cache line of the next tile to fetch */
+#define TILE 8 /* weight rows at a time, while the next ones are fetched */
+#define UNROLLED static inline __attribute__((always_inline)) /* so that its sizes are known, and stay in registers */
 
 typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef struct {
@@ -20,76 +24,43 @@ typedef struct {
     int64_t outputs;
 } Linear;
 typedef struct {
+    const float *gain; /* of an RMS norm before it, or null */
+    const Linear *linears;
+    int64_t count, inputs, width;
+} Projection;
+typedef struct {
     const int64_t *rows, *lengths, *pages;
     int64_t sequences, most_rows, most_pages;
 } PageTable;
+typedef struct {
+    int64_t rows, query_heads, size, heads, pool_pages;
+    PageTable prompts, own;
+} Batch;
+typedef struct {
+    Projection qkv, out, gate_up, down;
+    const float *query_gain, *key_gain; /* or null */
+} Layer;
 
-static inline float sum(lanes all) {
+/* Into a register. gcc would read it from memory again for each product. */
+UNROLLED lanes loaded(const lanes *from) {
+    lanes value = *from;
+#ifdef __AVX__
+    __asm__("" : "+v"(value));
+#endif
+    return value;
+}
+
+UNROLLED float sum(lanes all) {
     typedef float four __attribute__((vector_size(16)));
     union { lanes whole; four parts[LANES / 4]; } split = {all};
     four total = split.parts[0];
     for (int part = 1; part < LANES / 4; part++) total += split.parts[part];
-    return (total[0] + total[2]) + (total[1] + total[3]);
-}
-
-/* One row: each lane takes a share of the columns. */
-static inline void one_row(const float *tile, const float *row, int64_t inputs, float sums[TILE][LANES]) {
-    lanes total[TILE] = {0};
-    for (int64_t k = 0; k < inputs; k += LANES)
-        for (int i = 0; i < TILE; i++) {
-            __builtin_prefetch(tile + TILE * (inputs + k) + i * LANES, 0, 2);
-            total[i] += *(const lanes *)(tile + i * inputs + k) * *(const lanes *)(row + k);
-        }
-    for (int i = 0; i < TILE; i++) sums[i][0] = sum(total[i]);
-}
-
-/* Several rows: each lane takes one. */
-static inline void many_rows(const float *tile, const lanes *columns, int64_t inputs, float sums[TILE][LANES]) {
-    lanes total[TILE] = {0};
-    for (int64_t k = 0; k < inputs; k += 2) {
-        __builtin_prefetch(tile + TILE * (inputs + k), 0, 2);
-        for (int j = 0; j < 2; j++)
-            for (int i = 0; i < TILE; i++) total[i] += tile[i * inputs + k + j] * columns[k + j];
-    }
-    for (int i = 0; i < TILE; i++) *(lanes *)sums[i] = total[i];
-}
-
-/* out = rms_norm(x) @ [the linears' weights, one after another].T + biases + residual.
-   Each weight is read once, while the next ones are fetched from memory.
-   `norm`, `bias` and `residual` may be null. `inputs` is a multiple of 16, and each `outputs` one of TILE. */
-void project(int64_t threads, double epsilon, const float *norm, const Linear *linears, int64_t count, int64_t inputs,
-             int64_t width, const float *x, int64_t rows, const float *residual, float *scratch, float *out) {
-    int64_t block = rows == 1 ? 1 : LANES; /* `scratch` is [blocks, inputs, block] */
-    for (int64_t row = 0; row < (rows + block - 1) / block * block; row++) {
-        const float *from = x + (row < rows ? row : 0) * inputs;
-        float *to = scratch + row / block * block * inputs + row % block, squares = 0;
-#pragma omp simd reduction(+ : squares)
-        for (int64_t k = 0; k < inputs; k++) squares += from[k] * from[k];
-        float scale = 1 / sqrtf(squares / inputs + epsilon);
-        for (int64_t k = 0; k < inputs; k++) to[k * block] = norm ? from[k] * scale * norm[k] : from[k];
-    }
-#pragma omp parallel num_threads(threads)
-    for (int64_t index = 0, offset = 0; index < count; offset += linears[index++].outputs) {
-        const Linear *linear = linears + index;
-#pragma omp for nowait
-        for (int64_t n = 0; n < linear->outputs; n += TILE)
-            for (int64_t first = 0; first < rows; first += block) {
-                float sums[TILE][LANES];
-                const float *tile = linear->weight + n * inputs;
-                if (rows == 1)
-                    one_row(tile, scratch, inputs, sums);
-                else
-                    many_rows(tile, (const lanes *)(scratch + first * inputs), inputs, sums);
-                for (int64_t row = first; row < first + block && row < rows; row++)
-                    for (int64_t i = 0, at = row * width + offset + n; i < TILE; i++, at++)
-                        out[at] = sums[i][row - first] + (linear->bias ? linear->bias[n + i] : 0) +
-                                  (residual ? residual[at] : 0);
-            }
-    }
+    total += __builtin_shuffle(total, (int32_t __attribute__((vector_size(16)))){2, 3, 0, 1});
+    return total[0] + total[1];
 }
 
 /* For x <= 0, to float32's precision. */
-static inline lanes exponential(lanes x) {
+UNROLLED lanes exponential(lanes x) {
     typedef int32_t integers __attribute__((vector_size(4 * LANES)));
     integers is_tiny = x < -87.0f;
     x = (lanes)((integers)x & ~is_tiny);
@@ -100,58 +71,220 @@ static inline lanes exponential(lanes x) {
     return (lanes)((integers)(series * (lanes)((twos + 127) << 23)) & ~is_tiny);
 }
 
-/* One more page in a query's running softmax. `state` holds its largest score and its sum of weights. */
-static inline __attribute__((always_inline)) void read_page(const lanes *query, const lanes *keys, const lanes *values,
-                                                            int64_t count, int64_t vectors, float scale, float *state,
-                                                            lanes *mixed, const float *next, int64_t to_values) {
-    float weights[PAGE] __attribute__((aligned(64))), top = state[0];
-    for (int64_t n = 0; n < count; n++) {
-        lanes products = {0};
-        for (int64_t v = 0; v < vectors; v++) products += query[v] * keys[n * vectors + v];
-        for (int64_t k = 0; next && k < vectors * LANES; k += 16) {
-            __builtin_prefetch(next + n * vectors * LANES + k, 0, 2);
-            __builtin_prefetch(next + n * vectors * LANES + k + to_values, 0, 2);
-        }
-        weights[n] = sum(products) * scale;
-        top = weights[n] > top ? weights[n] : top;
-    }
-    for (int64_t n = count; n < PAGE; n++) weights[n] = -INFINITY;
-    lanes total = {0}, sums[vectors];
-    for (int n = 0; n < PAGE; n += LANES) total += *(lanes *)(weights + n) = exponential(*(lanes *)(weights + n) - top);
-    float decay = top == state[0] ? 1 : expf(state[0] - top);
-    state[0] = top, state[1] = state[1] * decay + sum(total);
-    for (int64_t v = 0; v < vectors; v++) sums[v] = mixed[v] * decay;
-    for (int64_t n = 0; n < count; n++)
-        for (int64_t v = 0; v < vectors; v++) sums[v] += weights[n] * values[n * vectors + v];
-    for (int64_t v = 0; v < vectors; v++) mixed[v] = sums[v];
+static float rms_scale(const float *x, int64_t count, float epsilon) {
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (int64_t k = 0; k < count; k++) squares += x[k] * x[k];
+    return 1 / sqrtf(squares / count + epsilon);
 }
 
-/* `paged_attention.in_torch`. A page is fetched once for all the rows that read it. `size` is a multiple of 16. */
-void attend(int64_t threads, double scale, const float *query, int64_t rows, int64_t query_heads, int64_t size,
-            const float *pool, int64_t heads, int64_t pool_pages, const PageTable tables[2], float *state, float *out) {
-    int64_t sharing = query_heads / heads, to_values = heads * pool_pages * PAGE * size;
-    memset(out, 0, rows * query_heads * size * sizeof(float));
-    for (int64_t cell = 0; cell < rows * query_heads; cell++) state[2 * cell] = -INFINITY, state[2 * cell + 1] = 0;
-#pragma omp parallel num_threads(threads)
-    for (const PageTable *table = tables; table < tables + 2; table++)
-#pragma omp for schedule(dynamic)
-        for (int64_t task = 0; task < table->sequences * heads; task++) {
-            int64_t sequence = task / heads, head = task % heads, left = table->lengths[sequence];
-            const int64_t *readers = table->rows + sequence * table->most_rows;
-            const float *own_pool = pool + head * pool_pages * PAGE * size;
-            for (const int64_t *page = table->pages + sequence * table->most_pages; left > 0; page++, left -= PAGE) {
-                const float *keys = own_pool + *page * PAGE * size;
-                const float *next = left > PAGE ? own_pool + page[1] * PAGE * size : 0;
-                for (int64_t n = 0; n < table->most_rows * sharing && readers[n / sharing] >= 0; n++, next = 0) {
-                    int64_t cell = (readers[n / sharing] * heads + head) * sharing + n % sharing;
-#define READ(size)                                                                                                    \
-    read_page((const lanes *)(query + cell * size), (const lanes *)keys, (const lanes *)(keys + to_values),           \
-              left < PAGE ? left : PAGE, size / LANES, scale, state + 2 * cell, (lanes *)(out + cell * size), next,   \
-              to_values)
-                    size == 64 ? READ(64) : size == 128 ? READ(128) : READ(size); /* a known size stays in registers */
-                }
+/* A tile times 1, 2 or 4 rows. Each lane takes a share of the inputs. */
+UNROLLED void few_rows(const float *tile, const float *x, int rows, int64_t inputs, float sums[][2 * LANES]) {
+    const float *next = tile + TILE * inputs;
+    for (int first = 0, outputs = TILE / rows; first < TILE; first += outputs) {
+        lanes total[TILE] = {0};
+        for (int64_t k = 0; k < inputs; k += LINE)
+            for (int i = 0; i < outputs; i++, next += LINE) {
+                __builtin_prefetch(next, 0, 2);
+                for (int j = 0; j < LINE; j += LANES)
+                    for (int row = 0; row < rows; row++)
+                        total[i * rows + row] += *(const lanes *)(tile + (first + i) * inputs + k + j) *
+                                                 *(const lanes *)(x + row * inputs + k + j);
+            }
+        for (int n = 0; n < TILE; n++) sums[first + n / rows][n % rows] = sum(total[n]);
+    }
+}
+
+/* A tile times 1 or 2 vectors of rows. Each lane takes a row. */
+UNROLLED void many_rows(const float *tile, const lanes *x, int vectors, int64_t inputs, float sums[][2 * LANES]) {
+    const float *next = tile + TILE * inputs;
+    for (int first = 0, outputs = TILE / vectors; first < TILE; first += outputs) {
+        lanes total[TILE] = {0};
+        for (int64_t k = 0; k < inputs; k += LINE / outputs, next += LINE) {
+            __builtin_prefetch(next, 0, 2);
+#pragma GCC unroll 4
+            for (int j = 0; j < LINE / outputs; j++) {
+                lanes columns[2] = {loaded(x + (k + j) * vectors), loaded(x + (k + j + 1) * vectors - 1)};
+                for (int n = 0; n < TILE; n++)
+                    total[n] += tile[(first + n / vectors) * inputs + k + j] * columns[n % vectors];
             }
         }
-    for (int64_t cell = 0; cell < rows * query_heads; cell++)
+        for (int n = 0; n < TILE; n++) ((lanes *)sums[first + n / vectors])[n % vectors] = total[n];
+    }
+}
+
+/* How many of the rows that are `left` the next product takes. */
+UNROLLED int block_of(int64_t left) { return left <= 2 ? left : left <= 4 ? 4 : left <= LANES ? LANES : 2 * LANES; }
+
+/* out = rms_norm(x) @ [the linears' weights, one after another].T + biases + residual, which may be null or `out`.
+   `inputs` is a multiple of LINE, and each `outputs` one of TILE. `scratch` is [threads, rows + 32, inputs]. */
+static void multiply(const Projection *by, float epsilon, const float *x, int64_t rows, const float *residual,
+                     float *scratch, float *out) {
+    int64_t inputs = by->inputs;
+    float *own = scratch + omp_get_thread_num() * (rows + 32) * inputs;
+    for (int64_t first = 0, block; first < rows; first += block) {
+        block = block_of(rows - first);
+        for (int64_t row = 0, stride = block <= 4 ? 1 : block; row < block; row++) {
+            const float *from = x + (first + row < rows ? first + row : 0) * inputs;
+            float *to = own + first * inputs + (block <= 4 ? row * inputs : row);
+            float scale = by->gain ? rms_scale(from, inputs, epsilon) : 1;
+            for (int64_t k = 0; k < inputs; k++) to[k * stride] = by->gain ? from[k] * scale * by->gain[k] : from[k];
+        }
+    }
+    for (int64_t index = 0, offset = 0; index < by->count; offset += by->linears[index++].outputs) {
+        const Linear *linear = by->linears + index;
+#pragma omp for nowait
+        for (int64_t n = 0; n < linear->outputs; n += TILE)
+            for (int64_t first = 0, block; first < rows; first += block) {
+                float sums[TILE][2 * LANES];
+                const float *tile = linear->weight + n * inputs, *part = own + first * inputs;
+                block = block_of(rows - first);
+                if (block == 1) few_rows(tile, part, 1, inputs, sums);
+                else if (block == 2) few_rows(tile, part, 2, inputs, sums);
+                else if (block == 4) few_rows(tile, part, 4, inputs, sums);
+                else if (block == LANES) many_rows(tile, (const lanes *)part, 1, inputs, sums);
+                else many_rows(tile, (const lanes *)part, 2, inputs, sums);
+                for (int64_t row = first; row < first + block && row < rows; row++) {
+                    int64_t at = row * by->width + offset + n;
+                    float values[TILE];
+                    for (int i = 0; i < TILE; i++) values[i] = sums[i][row - first];
+                    for (int i = 0; linear->bias && i < TILE; i++) values[i] += linear->bias[n + i];
+                    for (int i = 0; residual && i < TILE; i++) values[i] += residual[at + i];
+                    memcpy(out + at, values, sizeof values);
+                }
+            }
+    }
+#pragma omp barrier
+}
+
+/* One more page in a query's running softmax. `state` holds its largest score and its sum of weights. */
+UNROLLED void read_page(const lanes *query, const lanes *keys, const lanes *values, int count, int vectors, float scale,
+                        float *state, lanes *mixed, const float *next, int lines) {
+    float weights[PAGE] __attribute__((aligned(64))), top = state[0];
+    for (int n = 0; n < count; n++) {
+        lanes even = {0}, odd = {0};
+        for (int v = 0; v < vectors; v++) *(v % 2 ? &odd : &even) += query[v] * keys[n * vectors + v];
+        for (int line = 0; next && line < lines; line++) __builtin_prefetch(next + (n * lines + line) * LINE, 0, 2);
+        weights[n] = sum(even + odd) * scale;
+        top = weights[n] > top ? weights[n] : top;
+    }
+    for (int n = count; n < PAGE; n++) weights[n] = -INFINITY;
+    lanes total = {0}, *shares = (lanes *)weights;
+    for (int v = 0; v < PAGE / LANES; v++) total += shares[v] = exponential(shares[v] - top);
+    float decay = top == state[0] ? 1 : expf(state[0] - top);
+    state[0] = top, state[1] = state[1] * decay + sum(total);
+    for (int first = 0, width = vectors % 8 ? vectors % 4 ? 1 : 4 : 8; first < vectors; first += width) {
+        lanes sums[8];
+        for (int v = 0; v < width; v++) sums[v] = mixed[first + v] * decay;
+        for (int n = 0; n < count; n++)
+            for (int v = 0; v < width; v++) sums[v] += weights[n] * values[n * vectors + first + v];
+        for (int v = 0; v < width; v++) mixed[first + v] = sums[v];
+    }
+}
+
+/* A page is fetched once for all the rows that read it. A row of `query` starts every `stride` floats. */
+UNROLLED void read_table(const Batch *batch, const PageTable *table, int size, float scale, const float *query,
+                         int64_t stride, const float *pool, float *state, float *out) {
+    int64_t heads = batch->heads, sharing = batch->query_heads / heads, head_floats = batch->pool_pages * PAGE * size;
+#pragma omp for schedule(dynamic)
+    for (int64_t task = 0; task < table->sequences * heads; task++) {
+        int64_t sequence = task / heads, head = task % heads, left = table->lengths[sequence];
+        const int64_t *readers = table->rows + sequence * table->most_rows;
+        const float *keys = pool + head * head_floats, *values = keys + heads * head_floats;
+        for (const int64_t *page = table->pages + sequence * table->most_pages; left > 0; page++, left -= PAGE) {
+            int64_t here = *page * PAGE * size, ahead = page[left > PAGE] * PAGE * size, turn = 0;
+            for (const int64_t *row = readers; row < readers + table->most_rows && *row >= 0; row++)
+                for (int64_t own = head * sharing; own < (head + 1) * sharing; own++, turn++) {
+                    int64_t cell = *row * batch->query_heads + own;
+                    read_page((const lanes *)(query + *row * stride + own * size), (const lanes *)(keys + here),
+                              (const lanes *)(values + here), left < PAGE ? left : PAGE, size / LANES, scale,
+                              state + 2 * cell, (lanes *)(out + cell * size),
+                              turn > 1 ? 0 : (turn ? values : keys) + ahead, size / LINE);
+                }
+        }
+    }
+}
+
+/* `paged_attention.in_torch`. The head size is a multiple of LINE. `state` is [rows, query heads, 2]. */
+static void attend_to_pages(const Batch *batch, float scale, const float *query, int64_t stride, const float *pool,
+                            float *state, float *out) {
+    int64_t size = batch->size, cells = batch->rows * batch->query_heads;
+#pragma omp for
+    for (int64_t cell = 0; cell < cells; cell++) {
+        memset(out + cell * size, 0, size * sizeof(float));
+        state[2 * cell] = -INFINITY, state[2 * cell + 1] = 0;
+    }
+    for (const PageTable *table = &batch->prompts; table; table = table == &batch->own ? 0 : &batch->own)
+        if (size == 64) read_table(batch, table, 64, scale, query, stride, pool, state, out);
+        else if (size == 128) read_table(batch, table, 128, scale, query, stride, pool, state, out);
+        else read_table(batch, table, size, scale, query, stride, pool, state, out);
+#pragma omp for
+    for (int64_t cell = 0; cell < cells; cell++)
         for (int64_t k = 0; k < size; k++) out[cell * size + k] /= state[2 * cell + 1];
+}
+
+/* Normalise and rotate each row's queries and keys in `qkv`, and store its keys and values in their slot. */
+static void rotate_and_store(const Batch *batch, const Layer *layer, float epsilon, const float *cos, const float *sin,
+                             const int64_t *slots, float *qkv, float *pool) {
+    int64_t size = batch->size, half = size / 2, queries = batch->query_heads, heads = batch->heads;
+#pragma omp for
+    for (int64_t row = 0; row < batch->rows; row++)
+        for (int64_t head = 0; head < queries + 2 * heads; head++) {
+            float *x = qkv + row * layer->qkv.width + head * size;
+            if (head < queries + heads) {
+                const float *gain = head < queries ? layer->query_gain : layer->key_gain;
+                const float *c = cos + row * size, *s = sin + row * size;
+                float scale = gain ? rms_scale(x, size, epsilon) : 1;
+                for (int64_t k = 0; gain && k < size; k++) x[k] *= scale * gain[k];
+#pragma omp simd
+                for (int64_t k = 0; k < half; k++) {
+                    float first = x[k], second = x[k + half];
+                    x[k] = first * c[k] + second * s[k], x[k + half] = second * c[k + half] + first * s[k + half];
+                }
+            }
+            if (head >= queries)
+                memcpy(pool + ((head - queries) * batch->pool_pages * PAGE + slots[row]) * size, x, size * sizeof(float));
+        }
+}
+
+static void swiglu(const float *gate_up, int64_t rows, int64_t width, float *out) {
+    typedef int32_t integers __attribute__((vector_size(4 * LANES)));
+#pragma omp for
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t k = 0; k < width; k += LANES) {
+            const float *at = gate_up + 2 * row * width + k;
+            lanes gate = *(const lanes *)at, small = exponential((lanes)((integers)gate | INT32_MIN));
+            lanes above = (lanes)(((integers)small & (gate < 0)) | ((integers)((lanes){0} + 1) & ~(gate < 0)));
+            *(lanes *)(out + row * width + k) = gate * above / (1 + small) * *(const lanes *)(at + width);
+        }
+}
+
+void project(int64_t threads, double epsilon, const Projection *by, const float *x, int64_t rows, const float *residual,
+             float *scratch, float *out) {
+#pragma omp parallel num_threads(threads)
+    multiply(by, epsilon, x, rows, residual, scratch, out);
+}
+
+void attend(int64_t threads, double scale, const Batch *batch, const float *query, const float *pool, float *state,
+            float *out) {
+#pragma omp parallel num_threads(threads)
+    attend_to_pages(batch, scale, query, batch->query_heads * batch->size, pool, state, out);
+}
+
+/* All the layers of `cpu_decoder.py`, on `hidden` in place. `wide` and `narrow` each hold any layer's output. */
+void decode(int64_t threads, double epsilon, const Layer *layers, int64_t count, const Batch *batch, float *const *pools,
+            const int64_t *slots, const float *cos, const float *sin, float *hidden, float *wide, float *narrow,
+            float *scratch) {
+    int64_t rows = batch->rows;
+#pragma omp parallel num_threads(threads)
+    for (const Layer *layer = layers; layer < layers + count; layer++) {
+        float *pool = pools[layer - layers];
+        multiply(&layer->qkv, epsilon, hidden, rows, 0, scratch, wide);
+        rotate_and_store(batch, layer, epsilon, cos, sin, slots, wide, pool);
+        attend_to_pages(batch, 1 / sqrtf(batch->size), wide, layer->qkv.width, pool, scratch, narrow);
+        multiply(&layer->out, epsilon, narrow, rows, hidden, scratch, hidden);
+        multiply(&layer->gate_up, epsilon, hidden, rows, 0, scratch, wide);
+        swiglu(wide, rows, layer->down.inputs, narrow);
+        multiply(&layer->down, epsilon, narrow, rows, hidden, scratch, hidden);
+    }
 }

@@ -38,3 +38,8 @@ def call(name: str, factor: float, *arguments: Tensor | int | None) -> None:
     held = [one.contiguous() if isinstance(one, Tensor) else one for one in arguments]
     words = [ctypes.c_int64(one.data_ptr() if isinstance(one, Tensor) else one or 0) for one in held]
     getattr(library(), name)(ctypes.c_int64(torch.get_num_threads()), ctypes.c_double(factor), *words)
+
+
+def address(tensor: Tensor | None) -> int:
+    """For a field of a C struct, which is a tensor of words. The caller keeps `tensor` alive."""
+    return 0 if tensor is None else tensor.data_ptr()

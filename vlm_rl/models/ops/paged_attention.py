@@ -1,6 +1,6 @@
 """One new token's attention to keys and values that lie in pages: its group's prompt, then its own past."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,11 +31,14 @@ def in_torch(query: Tensor, pool: Tensor, prompts: PageTable, own: PageTable, sc
 
 def in_c(query: Tensor, pool: Tensor, prompts: PageTable, own: PageTable, scale: float) -> Tensor:
     output, state = query.new_empty(query.shape), query.new_empty(*query.shape[:2], 2)
-    tables = torch.tensor(
-        [[*(part.data_ptr() for part in table), *table.rows.shape, table.pages.shape[1]] for table in (prompts, own)]
-    )
-    native.call("attend", scale, query, *query.shape, pool, *pool.shape[1:3], tables, state, output)
+    native.call("attend", scale, batch_struct(query.shape, pool, prompts, own), query, pool, state, output)
     return output
+
+
+def batch_struct(query_shape: Sequence[int], pool: Tensor, *tables: PageTable) -> Tensor:
+    """`Batch` of `native.c`."""
+    structs = ([*map(native.address, table), *table.rows.shape, table.pages.shape[1]] for table in tables)
+    return torch.tensor([*query_shape, *pool.shape[1:3], *(word for struct in structs for word in struct)])
 
 
 def in_triton(query: Tensor, pool: Tensor, prompts: PageTable, own: PageTable, scale: float) -> Tensor:

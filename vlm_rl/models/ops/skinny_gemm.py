@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from vlm_rl.models.ops import native
 
-_MOST_ROWS = 32  # beyond them, repacking pays
+MOST_ROWS = 128  # beyond them, repacking pays
 
 
 class Projection:
@@ -21,31 +21,34 @@ class Projection:
         self._linears, self._norm = linears, norm
         self._gain: Tensor | None = norm.weight if norm else None
         self._epsilon: float = norm.variance_epsilon if norm else 0.0
-        self._is_native = all(map(_suits_native, linears)) and native.takes(self._gain)
-        if self._is_native:
-            self._inputs, self._width = linears[0].in_features, sum(one.out_features for one in linears)
+        self.is_native = all(map(_suits_native, linears)) and native.takes(self._gain)
+        if self.is_native:
+            self.inputs, self.width = linears[0].in_features, sum(one.out_features for one in linears)
             self._table = torch.tensor(
-                [
-                    [one.weight.data_ptr(), 0 if one.bias is None else one.bias.data_ptr(), len(one.weight)]
-                    for one in linears
-                ]
+                [[*map(native.address, (one.weight, one.bias)), len(one.weight)] for one in linears]
+            )
+            self.struct = torch.tensor(
+                [*map(native.address, (self._gain, self._table)), len(linears), self.inputs, self.width]
             )
 
     def __call__(self, rows: Tensor, residual: Tensor | None = None) -> Tensor:
         count, inputs = rows.shape
-        if not self._is_native or count > _MOST_ROWS:
+        if not self.is_native or count > MOST_ROWS:
             return self._by_torch(rows, residual)
-        out, scratch = rows.new_empty(count, self._width), rows.new_empty(count + 15, inputs)
-        assert inputs == self._inputs and rows.dtype == torch.float32
+        out = rows.new_empty(count, self.width)
+        assert inputs == self.inputs and rows.dtype == torch.float32
         assert residual is None or (residual.shape, residual.dtype) == (out.shape, out.dtype)
-        layers = (self._gain, self._table, len(self._linears), inputs, self._width)
-        native.call("project", self._epsilon, *layers, rows, count, residual, scratch, out)
+        native.call("project", self._epsilon, self.struct, rows, count, residual, scratch_for(count, inputs), out)
         return out
 
     def _by_torch(self, rows: Tensor, residual: Tensor | None) -> Tensor:
         rows = rms_norm(self._norm, rows) if self._norm else rows
         out = torch.cat([_product(linear, rows) for linear in self._linears], dim=1).contiguous()
         return out if residual is None else out.add_(residual)
+
+
+def scratch_for(rows: int, inputs: int) -> Tensor:
+    return torch.empty(torch.get_num_threads(), rows + 32, inputs, dtype=torch.float32)
 
 
 def rms_norm(norm: Any, hidden: Tensor) -> Tensor:

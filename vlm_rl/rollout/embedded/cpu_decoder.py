@@ -1,7 +1,7 @@
 """The decoder for one new token of each sequence, on a CPU.
 
 There a token costs one read of the weights plus the overhead of each small operation, so this does the work of
-transformers' layers in fewer operations, on the very same weights.
+transformers' layers in fewer operations, on the very same weights: where it can, in one call of `native.c`.
 """
 
 from typing import Any
@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlm_rl.models.ops import native
 from vlm_rl.models.ops.attention import Attend
-from vlm_rl.models.ops.skinny_gemm import Projection, rms_norm
+from vlm_rl.models.ops.paged_attention import batch_struct, in_c
+from vlm_rl.models.ops.skinny_gemm import MOST_ROWS, Projection, rms_norm, scratch_for
 from vlm_rl.models.policy import FastPolicy
+from vlm_rl.rollout.embedded.decoding import DecodeAttention
 
 
 class CpuDecoder:
@@ -22,6 +25,8 @@ class CpuDecoder:
         self._embed = policy.model.get_input_embeddings()
         self._head = Projection([policy.model.get_output_embeddings()])
         self._layers = [_Layer(layer) for layer in self._decoder.layers]
+        structs = [layer.struct() for layer in self._layers]
+        self._structs = torch.tensor(structs) if all(structs) else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden).float()
@@ -33,9 +38,21 @@ class CpuDecoder:
         # A text token's M-RoPE axes are all equal.
         cos, sin = (part.reshape(-1, len(hidden), 1, size)[0] for part in rotary)
         sin = torch.cat([-sin[..., : size // 2], sin[..., size // 2 :]], dim=-1)
-        for depth, layer in enumerate(self._layers):
-            hidden = layer.feed_forward(layer.attend(hidden, cos, sin, attend, depth))
+        is_paged_in_c = isinstance(attend, DecodeAttention) and attend.kernel is in_c
+        if is_paged_in_c and self._structs is not None and len(hidden) <= MOST_ROWS:
+            self._in_c(hidden, cos, sin, attend)
+        else:
+            for depth, layer in enumerate(self._layers):
+                hidden = layer.feed_forward(layer.attend(hidden, cos, sin, attend, depth))
         return self._decoder.norm(hidden[None])[0]
+
+    def _in_c(self, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Any) -> None:
+        config, (rows, _, size) = self._family.text_config, cos.shape
+        widest = max(2 * config.intermediate_size, 3 * config.num_attention_heads * size, config.hidden_size)
+        batch = batch_struct((rows, config.num_attention_heads, size), attend.pools[0], *attend.tables)
+        cache = (batch, torch.tensor(list(map(native.address, attend.pools))), attend.slots)
+        buffers = (*hidden.new_empty(2, rows, widest), scratch_for(rows, widest))
+        native.call("decode", config.rms_norm_eps, self._structs, len(self._layers), *cache, cos, sin, hidden, *buffers)
 
 
 class _Layer:
@@ -49,6 +66,16 @@ class _Layer:
         if self._is_dense:
             self._gate_up = Projection([mlp.gate_proj, mlp.up_proj], self._mlp_norm)
             self._activation, self._down = mlp.act_fn.forward, Projection([mlp.down_proj])
+
+    def struct(self) -> list[int]:
+        """`Layer` of `native.c`, or nothing if this is not one."""
+        if not self._is_dense or "silu" not in type(self._mlp.act_fn).__name__.lower():
+            return []
+        projections = (self._qkv, self._out, self._gate_up, self._down)
+        gains = [norm.weight for norm in self._head_norms] or [None, None]
+        if not all(one.is_native for one in projections) or not native.takes(*gains):
+            return []
+        return [*(word for one in projections for word in one.struct.tolist()), *map(native.address, gains)]
 
     def attend(self, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Attend, depth: int) -> Tensor:
         size = cos.shape[-1]

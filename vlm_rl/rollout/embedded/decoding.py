@@ -36,14 +36,14 @@ class DecodeAttention:
     """Stores each row's new key and value as the last of its `own`, and attends."""
 
     def __init__(self, pools: Sequence[Tensor], prompts: PageTable, own: PageTable, kernel: PagedKernel) -> None:
-        self._pools, self._tables, self._kernel = pools, (prompts, own), kernel
+        self.pools, self.tables, self.kernel = pools, (prompts, own), kernel
         place = own.lengths - 1
-        self._slots = own.pages.gather(1, place[:, None] // PAGE)[:, 0] * PAGE + place % PAGE
+        self.slots = own.pages.gather(1, place[:, None] // PAGE)[:, 0] * PAGE + place % PAGE
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        pool = self._pools[layer]
-        pool.flatten(2, 3).index_copy_(2, self._slots, torch.stack([key, value]).transpose(1, 2))
-        return self._kernel(query, pool, *self._tables, scale)
+        pool = self.pools[layer]
+        pool.flatten(2, 3).index_copy_(2, self.slots, torch.stack([key, value]).transpose(1, 2))
+        return self.kernel(query, pool, *self.tables, scale)
 
 
 def _power_of_two(count: int) -> int:

@@ -75,4 +75,5 @@ def _invert_cdf(p: Tensor, draws: Tensor) -> Tensor:
     cdf = p.cumsum(-1)
     index = torch.searchsorted(cdf, draws[:, None] * cdf[:, -1:], right=True).clamp_(max=p.shape[1] - 1)
     # Rounding in the sum must never pick a token that has no probability.
-    return torch.where(p.gather(1, index) > 0, index, p.argmax(-1, keepdim=True))
+    is_possible = p.gather(1, index) > 0
+    return index if p.is_cpu and is_possible.all() else torch.where(is_possible, index, p.argmax(-1, keepdim=True))
