@@ -9,6 +9,7 @@ class Part(NamedTuple):
     load: Mapping[str, Any] = {}  # where its workload differs from the device's default one
     has_baseline: bool = False
     gpu_seconds: float = 70  # for each side, with its start
+    is_large: bool = False  # the two sides need over 20 GB together
 
 
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -22,8 +23,8 @@ PARTS = {
     "geo3k": Part("Geo3K's shape: prompts of 300 to 600 tokens, log-normal replies of median 350", _GEO3K, True, 160),
     "step": Part("a step on new images", has_baseline=True),
     "seen": Part("a step on images seen before"),
-    "long": Part("replies of 256 tokens", {"new_tokens": 256}, has_baseline=True),
-    "tower": Part("a trained vision tower", {"train_vision": True}, has_baseline=True),
+    "long": Part("replies of 256 tokens", {"new_tokens": 256}, has_baseline=True, is_large=True),
+    "tower": Part("a trained vision tower", {"train_vision": True}, has_baseline=True, is_large=True),
     "uneven": Part("log-normal replies of median 200", {"new_tokens": 200, "length_sigma": 0.7}),
     "turns": Part("eight turns, with a cached image each", {"turns": 8, "new_tokens": 32, "group_size": 4}),
     "system": Part(
