@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tests.helpers import read_metrics, train_colours, without_times
 from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.errors import Interrupted, UserError
-from vlm_rl.rollout.embedded import engine as embedded
+from vlm_rl.rollout.embedded import sampling as embedded
 from vlm_rl.rollout.episodes import Rollout
 from vlm_rl.tracking.files import read_records
 

@@ -1,6 +1,8 @@
 """The arithmetic that a step cannot avoid, and how fast this machine multiplies matrices."""
 
+import sys
 from collections.abc import Sequence
+from math import prod
 from time import perf_counter
 from typing import Any
 
@@ -38,11 +40,12 @@ def easyr1_counts(text_config: Any, lengths: Sequence[int]) -> Metrics:
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOPs a second, in the best of several large products."""
     side = 8192 if device.type == "cuda" else 2048
-    left, right, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))
+    left, right = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(2))
+    product = getattr(sys.modules.get("vlm_rl.models.ops.onednn"), "matmul", torch.mm)  # an older checkout has none
     seconds = []
     for _ in range(5):
         start = perf_counter()
-        torch.mm(left, right, out=out)[0, 0].item()
+        product(left, right)[0, 0].item()
         seconds.append(perf_counter() - start)
     return 2 * side**3 / min(seconds)
 
@@ -51,7 +54,8 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
 def needed_flops(policy: FastPolicy, work: Workload, image: Image) -> dict[str, Metrics]:
     """By kind of step. Each image, prompt and reply goes forward to sample, and forward and backward to train."""
     prompt = policy.family.render((Message("user", (image, QUESTION)),))
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    unknown = {torch.ops.mkldnn._linear_pointwise: lambda rows, weight, *_, **__: 2 * prod(rows) * weight[0]}
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=unknown) as counter:
         policy.family.encode_images(policy.model, prompt.images)
     vision = work.groups * counter.get_total_flops()
 

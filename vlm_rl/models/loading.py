@@ -26,8 +26,9 @@ from vlm_rl.models.families.plain import PlainFamily, PlainPolicy
 from vlm_rl.models.families.qwen_vl import QwenVL
 from vlm_rl.models.families.smolvlm import SmolVLM
 from vlm_rl.models.meta_init import FirstRankWeights, move_to_meta
+from vlm_rl.models.ops import onednn
 from vlm_rl.models.ops.kernels import use_fused_kernels
-from vlm_rl.models.ops.self_check import check_flash_attention, fused_kernels_agree
+from vlm_rl.models.ops.self_check import check_flash_attention, fused_kernels_agree, onednn_agrees
 from vlm_rl.models.parts import add_lora, choose_trainable, is_adapter, vision_parameters
 from vlm_rl.models.policy import FastPolicy, Policy
 from vlm_rl.models.shards import read_shards
@@ -157,8 +158,11 @@ class ModelLoader:
     def _choose_kernels(self, model: Any) -> None:
         config, on_gpu = self.family.text_config, self.device.type == "cuda"
         check_flash_attention(config.num_attention_heads, *kv_shape(config)[1:], model.dtype, self.device)
+        with_onednn = not on_gpu and onednn_agrees()
         if not self.settings.fused_kernels or not (on_gpu or model.dtype == torch.float32):
             return
+        if with_onednn:
+            onednn.use_for_linear_layers(model)
         if on_gpu and not find_spec("liger_kernel"):
             log.warning("No fused norm and MLP kernels: install the `kernels` extra, or set model.fused_kernels=false")
         elif fused_kernels_agree(model.get_decoder(), model.dtype, self.device):

@@ -27,7 +27,7 @@ def test_the_real_kernels_pass_and_draw_no_random_numbers(tiny, device, family, 
 
 
 def test_a_fused_layer_with_a_wrong_gradient_gives_way(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(kernels._SwiGlu, "backward", staticmethod(lambda _, grad: (grad, grad)))
+    monkeypatch.setattr(kernels._SwiGluDown, "backward", staticmethod(lambda context, _: context.saved_tensors))
     assert_right(load_policy(tiny("qwen2_vl")), tiny("qwen2_vl"))
     assert "The fused norm and MLP differs from plain torch" in caplog.text
 

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from vlm_rl.models.ops import onednn
+
 
 def use_fused_kernels(decoder: nn.Module) -> None:
     """Fuse the decoder's RMS norms and SwiGLU activations. On a GPU that takes liger-kernel."""
@@ -30,6 +32,8 @@ def _fused_rms_norm(norm: Any, hidden: Tensor) -> Tensor:
 
 
 def _fused_mlp(mlp: Any, hidden: Tensor) -> Tensor:
+    if hidden.is_cpu and type(mlp.down_proj) is nn.Linear and mlp.down_proj.bias is None:
+        return _SwiGluDown.apply(mlp.gate_proj(hidden), mlp.up_proj(hidden), mlp.down_proj.weight)
     if hidden.is_cpu:
         return mlp.down_proj(_SwiGlu.apply(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
     from liger_kernel.transformers.functional import liger_swiglu
@@ -70,6 +74,22 @@ class _SwiGlu(torch.autograd.Function):
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = context.saved_tensors
         return torch.ops.aten.silu_backward(grad, gate).mul_(up), F.silu(gate).mul_(grad)
+
+
+class _SwiGluDown(torch.autograd.Function):
+    """With the projection after it, whose input then need not be kept either."""
+
+    @staticmethod
+    def forward(context: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(gate, up, weight)
+        return onednn.matmul(F.silu(gate).mul_(up), weight.T)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        gate, up, weight = context.saved_tensors
+        opened = F.silu(gate)
+        grad, weight_grad = onednn.linear_gradients(grad, opened * up, weight, context.needs_input_grad[2])
+        return torch.ops.aten.silu_backward(grad, gate).mul_(up), opened.mul_(grad), weight_grad
 
 
 def recompute_layers(model: nn.Module) -> None:

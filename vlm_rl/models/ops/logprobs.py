@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlm_rl.models.ops import onednn
+
 # Elements of the tokens x vocabulary matrix held at once.
 CHUNK_ELEMENTS = {"cpu": 1 << 27, "cuda": 1 << 27}
 _HEAD_SLICE = 1 << 14
@@ -23,10 +25,9 @@ def vocabulary_bias(model_size: int, tokenizer_size: int, placeholder_ids: list[
 
 def float_matmul(left: Tensor, right: Tensor) -> Tensor:
     """A 2-D or batched product whose result is not rounded to the inputs' precision, where the device can."""
-    product = torch.mm if left.ndim == 2 else torch.bmm
     if left.is_cuda and left.dtype != torch.float32:
-        return product(left, right, out_dtype=torch.float32)
-    return product(left, right).float()
+        return (torch.mm if left.ndim == 2 else torch.bmm)(left, right, out_dtype=torch.float32)
+    return (onednn.matmul if left.ndim == 2 else torch.bmm)(left, right).float()
 
 
 def logprobs_and_entropy(
@@ -39,10 +40,12 @@ def logprobs_and_entropy(
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """In float32, a slice at a time: a second matrix of the head's size would double the step's memory."""
-    if total is None:
+    if total is None and not onednn.takes(left):  # which would first copy a transposed `left`
         return float_matmul(left, right)
-    for start in range(0, len(total), _HEAD_SLICE):
-        total[start : start + _HEAD_SLICE] += float_matmul(left[start : start + _HEAD_SLICE], right)
+    total = right.new_zeros(len(left), right.shape[1]) if total is None else total
+    rows = _HEAD_SLICE // 16 if left.is_cpu else _HEAD_SLICE
+    for start in range(0, len(total), rows):
+        total[start : start + rows] += float_matmul(left[start : start + rows], right)
     return total
 
 
@@ -100,7 +103,7 @@ class _Chunked(torch.autograd.Function):
                 part.exp_().mul_(factor)
             logit_grad = log_p.scatter_add_(1, targets[rows, None], upstream).to(hidden.dtype)
             del log_p, part, factor
-            hidden_grad[rows] = logit_grad @ weight
+            hidden_grad[rows] = onednn.matmul(logit_grad, weight)
             if context.needs_input_grad[1]:
                 weight_grad = add_product(weight_grad, logit_grad.T, hidden[rows])
         return hidden_grad, weight_grad, None, None, None, None

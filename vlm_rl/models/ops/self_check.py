@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlm_rl.models.ops import attention, native, paged_attention
+from vlm_rl.models.ops import attention, native, onednn, paged_attention
 from vlm_rl.models.ops.attention import Lengths
 from vlm_rl.models.ops.kernels import use_fused_kernels
 from vlm_rl.models.ops.paged_attention import PAGE, PagedKernel, PageTable
@@ -73,6 +73,22 @@ def fused_kernels_agree(decoder: Any, dtype: torch.dtype, device: torch.device) 
         return with_gradients(layers, noise([(1, 33, 64)], dtype, device), list(layers.parameters()))
 
     return agrees("The fused norm and MLP", partial(results, fused), partial(results, plain))
+
+
+def onednn_agrees() -> bool:
+    """Whether to use it, which is also only where it is faster."""
+
+    def results(use: bool) -> list[Tensor]:
+        layer = nn.Linear(48, 80, device="meta")
+        inputs, weight, bias = noise([(2, 33, 48), (80, 48), (80,)], torch.float32, torch.device("cpu"))
+        layer.load_state_dict({"weight": weight, "bias": bias}, assign=True)
+        if use:
+            onednn.use_for_linear_layers(layer)
+        return with_gradients(layer, [inputs], list(layer.parameters()))
+
+    if onednn.is_faster() and not agrees("oneDNN's matrix product", partial(results, True), partial(results, False)):
+        onednn.is_faster = cache(lambda: False)
+    return onednn.is_faster()
 
 
 def paged_kernel(heads: int, kv_heads: int, size: int, dtype: torch.dtype, device: torch.device) -> PagedKernel:
