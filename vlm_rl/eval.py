@@ -29,6 +29,7 @@ def evaluate(settings: Settings) -> float | None:
     from vlm_rl.job.tasks import TaskCheck, Tasks
     from vlm_rl.report import refresh
     from vlm_rl.tracking import check_evaluation_folder, write_evaluation, write_provenance
+    from vlm_rl.tracking.user_code import keep_code
 
     assert settings.output_dir
     folder = Path(settings.output_dir)
@@ -42,6 +43,7 @@ def evaluate(settings: Settings) -> float | None:
         else:
             model, baseline, origin = _evaluate_models(settings, tasks, dataset)
         write_settings(settings, folder)
+        keep_code(settings, folder)
         write_provenance(folder, origin, {dataset.key: tasks.provenance_of(dataset)})
         write_evaluation(folder, model, baseline)
         if page := refresh(folder):
@@ -66,10 +68,13 @@ def _evaluate_models(
     for one in loaders:
         build.checked_sampler(settings, tasks, dataset, one)
 
+    views = build.ViewLoader(settings, loader.family) if settings.algorithm.teacher else None
+    teacher = views.load(build.TEACHER) if views else None
+
     def run(one: build.ModelLoader) -> Evaluation:
         evaluator = tasks.evaluator(dataset, build.task_check(tasks, one))
         with build.sampling_engine(one, settings) as (policy, engine):
-            return build.build_evaluate(settings, tasks, evaluator, policy, engine)(with_control=one is loader)
+            return build.build_evaluate(settings, tasks, evaluator, policy, engine, teacher)(with_control=one is loader)
 
     model, *baselines = map(run, loaders)
     return model, next(iter(baselines), None), {"path": settings.model.path, **asdict(source)}

@@ -44,6 +44,7 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     from vlm_rl.checkpoint.pruning import keep_start, start_of
     from vlm_rl.job.tasks import Tasks
     from vlm_rl.tracking import Log, RunLog, check_run_format, write_provenance
+    from vlm_rl.tracking.user_code import keep_code
 
     folder, total_steps = Path(str(settings.output_dir)), settings.trainer.total_steps
     check_run_format(folder)
@@ -68,6 +69,7 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     if loader.checkpoint:
         keep_start(folder, loader.checkpoint)
     write_settings(settings, folder)
+    keep_code(settings, folder, trainer.step)
     data = {dataset.key: tasks.provenance_of(dataset) for dataset in (train_set, val_set) if dataset is not None}
     write_provenance(folder, {"path": settings.model.path, **asdict(loader.source)}, data)
     if go_on:

@@ -1,15 +1,17 @@
 """The loop. Every rank runs it, on its own groups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from vlm_rl.algorithms.algorithm import Algorithm
+from vlm_rl.algorithms.views import View
 from vlm_rl.backends.backend import Backend
 from vlm_rl.checkpoint.saving import Checkpoints
 from vlm_rl.evaluation import Evaluation
+from vlm_rl.loop.callbacks import Callbacks
 from vlm_rl.loop.collector import Collector
 from vlm_rl.loop.guards import Guards
 from vlm_rl.loop.learner import Learner
@@ -36,36 +38,39 @@ class Trainer:
     evaluate: Evaluate | None
     step: int = 0  # finished steps
     resumed: Path | None = None
+    views: Sequence[View] = ()
+    callbacks: Callbacks = field(default_factory=lambda: Callbacks({}))
 
     def run(self, log: Log) -> None:
         rollout = self.collector.rollout
         with closing(self.collector):
             if self.evaluate and not broadcast(log.has_baseline):
                 rollout.sync_weights(0, self.backend)
-                log_evaluation(log, 0, "baseline", self.evaluate(with_control=False))
+                self._evaluate(log, 0, "baseline")
             if self.resumed:
                 load_checkpoint(self)
             rollout.sync_weights(self.step, self.backend)
             self.take_steps(log)
-            if self.evaluate:
-                log_evaluation(log, self.step, "model", self.evaluate(with_control=True))
+            self._evaluate(log, self.step, "model", with_control=True)
 
     def take_steps(self, log: Log) -> None:
         settings = self.settings
         self.collector.total_steps = settings.total_steps
         with supervised(self, log):
             while self.step < settings.total_steps:
-                if self.evaluate and self._due(settings.eval_interval):
-                    log_evaluation(log, self.step, "model", self.evaluate(with_control=False))
+                if self._due(settings.eval_interval):
+                    self._evaluate(log, self.step, "model")
                 self.train_step(log)
                 is_overdue = self.checkpoints.is_overdue(settings.checkpoint_minutes)
                 if is_overdue or self.step == settings.total_steps or self._due(settings.checkpoint_interval):
                     self.save(log)
 
     def train_step(self, log: Log) -> None:
-        algorithm = self.warm_start if self.step < self.settings.sft_steps else self.algorithm
+        algorithm, views = (
+            (self.warm_start, ()) if self.step < self.settings.sft_steps else (self.algorithm, self.views)
+        )
         collector = self.collector
-        learner = Learner(algorithm, self.backend, self.seed, self.step, self.settings.sft_steps)
+        learner = Learner(algorithm, self.backend, self.seed, self.step, self.settings.sft_steps, views)
 
         tasks = collector.draw(self.step)
         groups = collector.roll_out(tasks, algorithm, self.step)
@@ -75,10 +80,12 @@ class Trainer:
             learned = learner.update(batch)
         self.step += 1
         metrics = learned.metrics | collector.observe(groups, algorithm, self.step)
+        groups = groups.replaced(learned.groups)
         try:
+            metrics |= self.callbacks.on_step(self.step, metrics, groups)
             collector.rollout.sync_weights(self.step, self.backend)
         finally:  # the step is done even if the engine is lost
-            log_step(log, self.step, groups.replaced(learned.groups), metrics)
+            log_step(log, self.step, groups, metrics)
         self.guards.check_weights(self.backend.weight_growth(), self.step)
         self.guards.check(groups.summaries, metrics)
 
@@ -90,6 +97,12 @@ class Trainer:
         """The weights follow in `run`, after any baseline that the folder lacks."""
         self.step, self.resumed = state["step"], folder
         self.collector.load_state_dict(state)
+        self.callbacks.load_state_dict(state)
+
+    def _evaluate(self, log: Log, step: int, name: str, with_control: bool = False) -> None:
+        if self.evaluate:
+            log_evaluation(log, step, name, evaluation := self.evaluate(with_control=with_control))
+            self.callbacks.on_eval(step, evaluation.results)
 
     def _due(self, interval: int) -> bool:
         return interval > 0 and self.step > 0 and self.step % interval == 0

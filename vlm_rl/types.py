@@ -72,6 +72,8 @@ class Reply:
     text: str
     token_ids: tuple[int, ...] = ()
     truncated: bool = False
+    # The width and height at which the model saw each of the episode's images so far.
+    image_sizes: tuple[tuple[int, int], ...] = field(default=(), compare=False)
 
 
 class Transition(NamedTuple):
@@ -93,6 +95,7 @@ class PromptImage:
     grid: tuple[int, int]  # rows and columns, in the family's own unit
     num_tokens: int
     digest: str = ""  # of its RGB pixels and size
+    transient: bool = field(default=False, compare=False)  # never seen again, so its features stay off the disk
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +126,7 @@ class Turn:
     reward: float | None
     info: Mapping[str, Any] = field(default_factory=dict)
     observation_text: str = ""
+    messages: Observation = field(default=(), compare=False, repr=False)  # that `observation` was rendered from
 
 
 # done: the env ended it. length: a reply hit sampling.max_new_tokens. context: no room for the next observation.
@@ -150,6 +154,10 @@ class Episode:
     @property
     def info(self) -> dict[str, Any]:
         return {key: value for turn in self.turns for key, value in turn.info.items()}
+
+    def reward_part(self, name: str) -> float:
+        """Before its weight, summed over turns."""
+        return sum(turn.info.get(f"reward/{name}", 0.0) for turn in self.turns)
 
     @property
     def truncated(self) -> bool:
@@ -180,6 +188,9 @@ class Group:
     prompt: Prompt
     episodes: list[Episode]
     prompt_text: str = ""
+    messages: Observation = field(default=(), repr=False)  # that `prompt` was rendered from
+    reward_weights: Mapping[str, float] = field(default_factory=dict)  # of the env's reward parts
+    views: Mapping[str, Group] = field(default_factory=dict)  # the same replies to other images, scored in the update
 
 
 # What crosses ranks: a few numbers for each episode.
@@ -231,6 +242,7 @@ class Scores:
     logprobs: Tensor
     entropy: Tensor
     values: Tensor | None = None
+    views: Mapping[str, Tensor] | None = None  # the log-probs of those that were in the same pass
 
 
 @dataclass(slots=True)
@@ -245,3 +257,5 @@ class Targets:
     old_values: Tensor | None = None
     returns: Tensor | None = None
     metric_weights: Tensor | None = None  # each token's share of its mini-batch's token means
+    views: Mapping[str, Tensor] | None = None  # the log-probs of those scored before the update, but the reference
+    rewards: Tensor | None = None  # each token's, penalties included; only an advantage function gets them

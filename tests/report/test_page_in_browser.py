@@ -172,7 +172,7 @@ def test_a_sweep_over_algorithm_and_learning_rate_ends_in_one_page(visit, tiny, 
     fixed = colour_overrides(tiny("smolvlm"), folder)
     fixed = [item for item in fixed if not item.startswith(("optim.lr", "eval.num_episodes"))]
     monkeypatch.setattr(sys, "argv", ["main", "--multirun", *fixed, *grid])
-    monkeypatch.setattr(config, "_log_to_console", lambda: None)
+    monkeypatch.setattr(config, "log_to_console", lambda: None)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     config.run_command(train, "")
     shown = capsys.readouterr().out

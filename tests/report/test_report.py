@@ -79,7 +79,7 @@ def test_a_setting_is_a_column_unless_it_follows_from_the_algorithm(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("provenance.json", '{"format": 2}', "upgrade vlm_rl"),
+        ("provenance.json", '{"format": 99}', "upgrade vlm_rl"),
         ("config.yaml", "a: [", "cannot read .*config.yaml"),
         ("summary.json", "[]", "cannot read .*summary.json"),
         ("episodes/step_00000001.parquet", "cut off", "cannot read .*step_00000001.parquet"),

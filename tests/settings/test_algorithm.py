@@ -11,7 +11,7 @@ from vlm_rl.settings.algorithm import ALGORITHMS, AlgorithmSettings
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_each_algorithm_ships_a_valid_config(name):
-    settings = shipped(name)
+    settings = shipped(name, **({"teacher": "a/model"} if name == "distill" else {}))
     settings.validate()
     assert settings.name == name
 

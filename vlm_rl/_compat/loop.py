@@ -9,8 +9,10 @@ from vlm_rl._compat import is_replaced
 from vlm_rl.algorithms.algorithm import Algorithm
 from vlm_rl.algorithms.batch import Batch, GroupScores, Scored, targets_of
 from vlm_rl.backends.backend import Backend, LossFunction
+from vlm_rl.errors import UserError
 from vlm_rl.loop.collector import Collector
 from vlm_rl.loop.guards import parity
+from vlm_rl.settings.algorithm import REFERENCE, ViewSettings
 from vlm_rl.tracking import Log
 from vlm_rl.tracking.metrics import summary_of
 from vlm_rl.trainer import Trainer
@@ -24,7 +26,9 @@ def advantages(
     self: Algorithm, groups: Sequence[Group], old: GroupScores | None, reference: GroupScores | None
 ) -> Metrics:
     summaries = [summary_of(group)._replace(informative=self.is_informative(group)) for group in groups]
-    batch = self.make_batch(Rollouts(dict(enumerate(groups)), summaries), Scored(old, reference))
+    batch = self.make_batch(
+        Rollouts(dict(enumerate(groups)), summaries), Scored(old, {REFERENCE: reference} if reference else {})
+    )
     for slot, copy in batch.groups.items():
         for episode, with_targets in zip(groups[slot].episodes, copy.episodes, strict=True):
             episode.targets = with_targets.targets
@@ -60,6 +64,8 @@ def learn(self: Any, algorithm: Any, groups: list[Group], clock: timing.Stopwatc
     if algorithm.settings.dynamic_sampling_rounds:
         tied = {"advantage/tied_groups": fmean(not algorithm.is_informative(group) for group in groups)}
         groups = sorted(groups, key=algorithm.is_informative, reverse=True)[: self.settings.groups_per_batch]
+    if algorithm.settings.all_views not in ({}, {REFERENCE: ViewSettings(model=REFERENCE)}):
+        raise UserError("algorithm.views cannot be scored while a method of the older loop is overridden: remove one")
     with clock.phase("score"):
         old = self.backend.score(groups) if algorithm.needs.old_logprobs else None
         reference = self.backend.score(groups, reference=True) if algorithm.needs.reference else None
@@ -86,6 +92,8 @@ def take_step(self: Any, log: Log, clock: timing.Stopwatch, stop: signals.StopRe
         if not algorithm.needs.demonstrations:
             metrics |= collector.curriculum.observe(groups, step)
         try:
+            own = {slot: groups[slot] for slot in world().share(len(groups))}
+            metrics |= self.callbacks.on_step(step, metrics, Rollouts(own, list(map(summary_of, groups))))
             collector.rollout.sync_weights(step, self.backend)
         finally:
             with shared_errors():

@@ -1,6 +1,6 @@
 """One class for every algorithm: it turns groups into per-token targets, and a model's scores into a loss."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TypeVar
@@ -9,20 +9,14 @@ import torch
 from torch import Tensor
 
 from vlm_rl.algorithms import advantages, losses
-from vlm_rl.algorithms.batch import Batch, MiniBatch, Scored, Size, targets_of, trained
+from vlm_rl.algorithms.batch import Batch, MiniBatch, Scored, Size, TokenBatch, targets_of, trained
+from vlm_rl.algorithms.hooks import PROPORTIONAL_LOSSES, Advantage, PolicyLoss
 from vlm_rl.algorithms.moments import pooled
-from vlm_rl.settings.algorithm import AlgorithmSettings
+from vlm_rl.settings.algorithm import REFERENCE, AlgorithmSettings
 from vlm_rl.types import Episode, Group, Metrics, Rollouts, Scores, Targets
 from vlm_rl.utils.collectives import ALONE, Peers
 
 T = TypeVar("T")
-
-GROUP_ADVANTAGES: dict[str, Callable[[Tensor], Tensor]] = {
-    "group_norm": advantages.standardize,
-    "group": advantages.center,
-    "leave_one_out": advantages.leave_one_out,
-    "none": torch.ones_like,
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +38,15 @@ class Algorithm:
         self._parts = settings.parts
         self._kl_in = self._parts.kl_in if settings.kl_coef else None
         self._kl_estimator = settings.kl_estimator or ("k1" if self._kl_in == "reward" else "k3")
-        imitates = self._parts.policy_loss == "likelihood"
+        self._loss = PolicyLoss(settings)
+        self._advantage = None if settings.has_critic else Advantage(settings)
+        imitates = settings.name == "sft"
         self.needs = Needs(
             values=settings.has_critic,
-            reference=self._kl_in is not None,
+            reference=settings.has_reference,
             entropy=settings.entropy_coef > 0,
-            old_logprobs=not imitates and (settings.has_critic or self._kl_in == "reward" or settings.mini_batches > 1),
+            old_logprobs=self._parts.policy_loss != "likelihood"
+            and (settings.has_critic or self._kl_in == "reward" or settings.mini_batches > 1),
             demonstrations=imitates,
         )
 
@@ -65,9 +62,10 @@ class Algorithm:
         with peers.shared_errors():
             groups = {slot: self._blank_copy(group, scored) for slot, group in rollouts.own_chosen().items()}
             own = list(groups.values())
-            if not self.needs.values:
-                self._compare_within(own)
+            estimates = [one for group in own for one in self._estimates(group)]
         metrics = self._compare_with_critic(own, peers) if self.needs.values else {}
+        for targets, estimate in zip(targets_of(own), self._whitened(estimates, peers), strict=False):
+            targets.advantages = estimate.float()
         sizes = self.sizes(groups, rollouts.chosen, peers)
         if not sizes:
             return Batch(groups, sizes, {"advantage/left_out": 1.0})
@@ -79,6 +77,7 @@ class Algorithm:
     def sizes(self, groups: Mapping[int, Group], order: Sequence[int], peers: Peers = ALONE) -> dict[int, Size]:
         """Of the groups of all `peers` that have something to train."""
         other_terms = self.needs.values or self.needs.entropy or self._kl_in == "loss"
+        other_terms |= self._parts.policy_loss not in PROPORTIONAL_LOSSES
 
         def size(targets: list[Targets]) -> Size:
             has_gradient = other_terms or any(each.advantages.any() for each in targets)
@@ -90,10 +89,12 @@ class Algorithm:
     def _blank_copy(self, group: Group, scored: Scored) -> Group:
         episodes = []
         for sample, episode in enumerate(group.episodes):
-            scores = (None if one is None else one[group][sample] for one in (scored.old, scored.reference))
-            targets = blank_targets(episode, *scores) if self._trains(episode) else None
-            episodes.append(replace(episode, targets=targets))
-        return replace(group, episodes=episodes)
+            views = {name: scores[group][sample] for name, scores in scored.views.items()}
+            old = scored.old[group][sample] if scored.old else None
+            targets = blank_targets(episode, old, views.pop(REFERENCE, None))
+            targets.views = {name: scores.logprobs for name, scores in views.items()} or None
+            episodes.append(replace(episode, targets=targets if self._trains(episode) else None))
+        return replace(group, episodes=episodes, views={name: own[group] for name, own in scored.unscored.items()})
 
     def _measured(self, groups: Sequence[Group]) -> dict[str, list[Tensor]]:
         """The values whose means are logged."""
@@ -113,10 +114,13 @@ class Algorithm:
         dropped = episode.truncated and self.settings.on_truncation == "drop"
         return not episode.failed and not dropped and bool(episode.reply_token_ids)
 
+    def _is_zeroed(self, episode: Episode) -> bool:
+        return episode.truncated and self.settings.on_truncation == "zero"
+
     def _env_rewards(self, episode: Episode) -> Tensor:
         """One value a token: each turn's reward, on the turn's last token."""
         rewards = torch.zeros(len(episode.reply_token_ids), dtype=torch.float64)
-        if episode.truncated and self.settings.on_truncation == "zero":
+        if self._is_zeroed(episode):
             return rewards
         end = 0
         for turn in episode.turns:
@@ -138,11 +142,24 @@ class Algorithm:
     def _old_kl(self, targets: Targets) -> Tensor:
         return losses.kl(required(targets.old_logprobs), required(targets.ref_logprobs), self._kl_estimator)
 
-    def _compare_within(self, groups: Sequence[Group]) -> None:
-        for episodes in filter(None, map(trained, groups)):
-            totals = torch.stack([self._rewards(episode).sum() for episode in episodes])
-            for episode, advantage in zip(episodes, GROUP_ADVANTAGES[self._parts.advantage](totals), strict=True):
-                required(episode.targets).advantages.fill_(advantage)
+    def _estimates(self, group: Group) -> list[Tensor]:
+        """The advantage function's, for each episode that trains. It gets copies, with their rewards by token."""
+        if self._advantage is None or not trained(group):
+            return []
+        episodes, rewards = [], list(map(self._rewards, trained(group)))
+        for episode, own in zip(trained(group), rewards, strict=True):
+            unpaid = {f"reward/{name}": 0.0 for name in group.reward_weights if self._is_zeroed(episode)}
+            turns = [replace(turn, info={**turn.info, **unpaid}) for turn in episode.turns]
+            episodes.append(replace(episode, turns=turns, targets=replace(required(episode.targets), rewards=own)))
+        return self._advantage(torch.stack([own.sum() for own in rewards]), replace(group, episodes=episodes))
+
+    def _whitened(self, estimates: list[Tensor], peers: Peers) -> list[Tensor]:
+        """Standardised over the whole batch, in which each token or each episode counts once."""
+        if self.settings.whitening == "none":
+            return estimates
+        counted = estimates if self.settings.whitening == "token" else [own.mean()[None] for own in estimates]
+        found = pooled(peers, {"advantages": counted})
+        return [found["advantages"].standardize(own) for own in estimates]
 
     def _compare_with_critic(self, groups: Sequence[Group], peers: Peers) -> Metrics:
         gamma, gae_lambda = required(self.settings.gamma), required(self.settings.gae_lambda)
@@ -187,7 +204,7 @@ class Algorithm:
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """One pack's share of the current mini-batch's loss and metrics: both add up over its packs."""
         settings, weights = self.settings, required(targets.weights)
-        policy, per_token = self._policy_loss(scores.logprobs, targets, episode_index, num_episodes)
+        policy, per_token = self._policy_loss(scores, targets, episode_index, num_episodes)
         per_token["policy/entropy"] = scores.entropy
         total = policy
         if self.needs.entropy:
@@ -208,29 +225,26 @@ class Algorithm:
         return (weights * total).sum(), {"loss/policy": (weights * policy.detach()).sum(), **metrics}
 
     def _policy_loss(
-        self, logprobs: Tensor, targets: Targets, episode_index: Tensor, num_episodes: int
+        self, scores: Scores, targets: Targets, episode_index: Tensor, num_episodes: int
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        settings, kind, advantage = self.settings, self._parts.policy_loss, targets.advantages
-        if kind == "likelihood":
-            return -logprobs, {}
-        old_logprobs = required(targets.old_logprobs).detach()
-        if kind == "gspo":
-            ratio = losses.episode_ratio(logprobs, old_logprobs, episode_index, num_episodes)
-        else:
-            ratio = losses.ratio_of(logprobs, old_logprobs)
-
-        if kind == "sapo":
-            taus = required(settings.tau_positive), required(settings.tau_negative)
-            loss, held = losses.sapo_loss(ratio, advantage, *taus)
-        else:
-            low = required(settings.clip_epsilon)
-            high = settings.clip_epsilon_high or low
-            if kind == "cispo":
-                loss, held = losses.cispo_loss(ratio, logprobs, advantage, low, high)
-            else:
-                loss, held = losses.clip_loss(ratio, advantage, low, high, settings.dual_clip)
-
-        per_token = {"policy/clip_fraction": held, "policy/approx_kl": losses.kl(old_logprobs, logprobs.detach(), "k3")}
+        settings, logprobs = self.settings, scores.logprobs
+        old_logprobs = (logprobs if targets.old_logprobs is None else targets.old_logprobs).detach()
+        views = {**(targets.views or {}), **(scores.views or {})}
+        batch = TokenBatch(
+            logprobs=logprobs,
+            entropy=scores.entropy,
+            old_logprobs=old_logprobs,
+            sampler_logprobs=targets.sampler_logprobs,
+            ref_logprobs=targets.ref_logprobs,
+            advantages=targets.advantages,
+            episode_index=episode_index,
+            num_episodes=num_episodes,
+            views=views if targets.ref_logprobs is None else {**views, REFERENCE: targets.ref_logprobs},
+        )
+        loss, per_token = self._loss(batch)
+        per_token |= {f"views/{name}/log_ratio": logprobs - view for name, view in views.items()}
+        if not self.needs.demonstrations:
+            per_token.setdefault("policy/approx_kl", losses.kl(old_logprobs, logprobs.detach(), "k3"))
         if settings.importance_cap is not None:
             mismatch = losses.ratio_of(old_logprobs, required(targets.sampler_logprobs))
             per_token["policy/importance_weight"] = mismatch.clamp(max=settings.importance_cap)

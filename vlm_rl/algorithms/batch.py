@@ -18,8 +18,24 @@ class Scored:
     """The passes before the update. One that the algorithm does not need is None."""
 
     old: GroupScores | None = None
-    reference: GroupScores | None = None
+    views: Mapping[str, GroupScores] = field(default_factory=dict)
+    unscored: Mapping[str, Mapping[Group, Group]] = field(default_factory=dict)  # the views with a gradient
     metrics: Metrics = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenBatch:
+    """What a policy loss is given: a value for each sampled token of some whole episodes, end to end."""
+
+    logprobs: Tensor  # with gradient
+    entropy: Tensor  # with gradient
+    old_logprobs: Tensor
+    sampler_logprobs: Tensor | None  # None for demonstrations
+    ref_logprobs: Tensor | None
+    advantages: Tensor
+    episode_index: Tensor  # from 0
+    num_episodes: int
+    views: Mapping[str, Tensor]
 
 
 class Size(NamedTuple):

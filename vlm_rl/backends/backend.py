@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vlm_rl.backends.balancing import Placement
-from vlm_rl.backends.micro_batches import episodes_in, evened, joined, micro_batches
+from vlm_rl.backends.micro_batches import episodes_in, evened, joined, micro_batches, views_apart, with_views
 from vlm_rl.backends.schedule import lr_scale
 from vlm_rl.errors import UserError
 from vlm_rl.models.parts import is_adapter
@@ -48,6 +48,7 @@ class Backend(ABC):
     def __init__(self, policy: Policy, settings: Settings, replica: int, replicas: int) -> None:
         self.policy, self._settings, self._place = policy, settings, (replica, replicas)
         self.last_step = 0  # the latest in which the optimiser has stepped
+        self.is_stepping = False  # left set by an error that may have come between one weight and the next
         self._trained = trained_weights(policy)
         self._start_scale = 0.0
         # Then the reference is the policy with its adapters switched off.
@@ -89,7 +90,7 @@ class Backend(ABC):
             shares.append({"loss/total": value.detach(), **metrics})
             return value * (1 + 0 * value.detach())  # a loss that is not finite spoils the gradient, and is skipped
 
-        bundles = {group: Bundle(group.prompt, [one for one in group.episodes if one.targets]) for group in groups}
+        bundles = {group: _trained_part(group) for group in groups}
         found = self._pass(list(bundles.values()), loss_of, reference=False).to_owners(first_logprobs)
         old_logprobs: dict[Group, list[Tensor]] = {}
         for number, group in enumerate(own for own in groups for _ in bundles[own].episodes):
@@ -97,7 +98,9 @@ class Backend(ABC):
                 old_logprobs.setdefault(group, []).append(torch.tensor(found[number]))
 
         scale, self.last_step = lr_scale(self._settings.optim, step, self._settings.trainer.total_steps), step
+        self.is_stepping = True
         norm = self._step(scale, critic_only)
+        self.is_stepping = False
         self.policy.weights_changed()
         skipped = float(not math.isfinite(norm))
         metrics = {"grad_norm": norm, "optim/lr": scale * self._settings.optim.lr, "optim/skipped": skipped}
@@ -168,19 +171,21 @@ class Backend(ABC):
         count = collectives.all_reduce_max(len(batches))
         batches = evened(batches, count, max_tokens) if replicas > 1 else batches
         errors: list[Exception] = []
+        passes = list(map(with_views, batches))
+        own_part = {id(whole): batch for whole, batch in zip(passes, batches, strict=True)}
 
-        def consume_or_idle(batch: list[Bundle], scores: Scores) -> Tensor:
+        def consume_or_idle(whole: list[Bundle], scores: Scores) -> Tensor:
             """Shared weights need as many passes on every rank, so one that has run out, or failed, runs idle."""
-            if batch is not self._filler and not errors:
+            if (batch := own_part.get(id(whole))) and not errors:
                 try:
-                    return consume(batch, scores)
+                    return consume(batch, views_apart(scores, batch))
                 except Exception as error:
                     if collectives.world_size() == 1:
                         raise
                     errors.append(error)
             return 0 * scores.logprobs.sum()
 
-        self._run(batches + [self._filler] * (count - len(batches)), consume_or_idle, reference)
+        self._run(passes + [self._filler] * (count - len(batches)), consume_or_idle, reference)
         with collectives.shared_errors():
             for error in errors:
                 raise error
@@ -199,6 +204,12 @@ class Backend(ABC):
         norm = float(torch.nn.utils.get_total_norm(samples))
         squares, counts = zip(*collectives.all_gather((norm * norm, sum(map(len, samples)))), strict=True)
         return math.sqrt(sum(squares) / max(sum(counts), 1))
+
+
+def _trained_part(group: Group) -> Bundle:
+    views = {name: Bundle(view.prompt, view.episodes) for name, view in group.views.items()}
+    trained = [index for index, episode in enumerate(group.episodes) if episode.targets]
+    return Bundle(group.prompt, group.episodes, views).part(trained)
 
 
 def _summed(shares: Sequence[Mapping[str, Tensor | float]]) -> Metrics:

@@ -103,4 +103,5 @@ def _portable(bundle: Bundle, family: ModelFamily) -> Bundle:
         turns = [Turn(small(turn.observation), Reply("", turn.reply.token_ids), (), None) for turn in episode.turns]
         return Episode(turns, targets=episode.targets)
 
-    return Bundle(small(bundle.prompt), list(map(bare, bundle.episodes)))
+    views = {name: _portable(view, family) for name, view in bundle.views.items()}
+    return Bundle(small(bundle.prompt), list(map(bare, bundle.episodes)), views)

@@ -1,13 +1,14 @@
 """Cuts groups into micro-batches under a token budget."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
+from typing import Any
 
 import torch
 
 from vlm_rl.models.packing import shared_prefixes
 from vlm_rl.models.policy import Bundle
-from vlm_rl.types import Episode, Targets
+from vlm_rl.types import Episode, Scores, Targets
 from vlm_rl.utils.batching import runs_that_fit
 
 
@@ -50,19 +51,39 @@ def episodes_in(bundles: Iterable[Bundle]) -> list[Episode]:
 
 
 def tokens_in(bundle: Bundle) -> int:
-    return len(bundle.prompt) + sum(episode.branch_length for episode in bundle.episodes)
+    own = len(bundle.prompt) + sum(episode.branch_length for episode in bundle.episodes)
+    return own + sum(map(tokens_in, bundle.views.values()))
+
+
+def with_views(batch: list[Bundle]) -> list[Bundle]:
+    """All that one pass reads: the bundles, and then each view of them."""
+    return batch + [bundle.views[name] for name in batch[0].views for bundle in batch] if batch[0].views else batch
+
+
+def views_apart(scores: Scores, batch: Sequence[Bundle]) -> Scores:
+    """The scores of `with_views(batch)`, as those of `batch`."""
+    if not (names := list(batch[0].views)):
+        return scores
+    own, *others = scores.logprobs.chunk(1 + len(names))
+    values = None if scores.values is None else scores.values[: len(own)]
+    return Scores(own, scores.entropy[: len(own)], values, dict(zip(names, others, strict=True)))
 
 
 def _split(bundle: Bundle, max_tokens: int) -> Iterator[tuple[Bundle, int]]:
-    sized = [(episode, episode.branch_length) for episode in bundle.episodes]
+    prompts = tokens_in(bundle.part([]))
+    lengths = [tokens_in(bundle.part([index])) - prompts for index in range(len(bundle.episodes))]
 
-    def tokens(run: list[tuple[Episode, int]]) -> int:
-        return len(bundle.prompt) + sum(length for _, length in run)
+    def tokens(run: list[int]) -> int:
+        return prompts + sum(lengths[index] for index in run)
 
-    for run in runs_that_fit(sized, lambda run: tokens(run) <= max_tokens):
-        yield Bundle(bundle.prompt, [episode for episode, _ in run]), tokens(run)
+    for run in runs_that_fit(range(len(lengths)), lambda run: tokens(run) <= max_tokens):
+        yield bundle.part(run), tokens(run)
 
 
 def joined(targets: Sequence[Targets], device: torch.device) -> Targets:
-    columns = {field.name: [getattr(one, field.name) for one in targets] for field in fields(Targets)}
-    return Targets(**{name: torch.cat(parts).to(device) for name, parts in columns.items() if parts[0] is not None})
+    def join(parts: list[Any]) -> Any:
+        if isinstance(parts[0], Mapping):
+            return {name: join([part[name] for part in parts]) for name in parts[0]}
+        return None if parts[0] is None else torch.cat(parts).to(device)
+
+    return Targets(**{field.name: join([getattr(one, field.name) for one in targets]) for field in fields(Targets)})

@@ -45,6 +45,11 @@ def settings_for(work: Workload) -> Settings:
     settings.backend.max_tokens_per_pack = work.pack_tokens
     settings.backend.gradient_checkpointing = work.gradient_checkpointing
     settings.optim.lr, settings.data.shuffle = work.learning_rate, False
+    if work.view == "model":
+        settings.algorithm.teacher = work.model
+    elif work.view:
+        settings.algorithm.policy_loss = "papo"
+        settings.algorithm.views = {"masked": {"gradient": work.view == "gradient"}}
     return settings
 
 
@@ -75,7 +80,7 @@ def run(work: Workload, folder: Path, ready: Callable[[], None], step_done: Call
     trainer = build_trainer(settings, tasks, tasks.open("train"), None, loader)
     policy, limits = trainer.backend.policy, {}
     if isinstance(policy, FastPolicy):
-        if not (work.learnable or work.turns > 1 or work.system_tokens):
+        if not (work.learnable or work.turns > 1 or work.system_tokens or work.view):
             limits = needed_flops(policy, work, rows[work.groups // 2][0])
         [env] = tasks.envs.values()
         assert isinstance(env, BenchEnv)

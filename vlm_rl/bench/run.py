@@ -15,7 +15,7 @@ import transformers
 from vlm_rl.bench.ablations import ABLATIONS
 from vlm_rl.bench.parts import DEFAULT_PARTS, DEFAULTS, PARTS
 from vlm_rl.bench.results import Results
-from vlm_rl.bench.sides import OURS, PLAIN, TRL, Side, SideFailed, Worker
+from vlm_rl.bench.sides import NO_VIEW, OURS, PLAIN, TRL, Side, SideFailed, Worker
 from vlm_rl.bench.steps import Steps, report, take_turns
 from vlm_rl.bench.workload import NEW, PROFILED, SEEN, WARM_UP, Workload
 from vlm_rl.errors import UserError
@@ -78,10 +78,12 @@ class Benchmark:
 
     def _start(self, side: Side, work: Workload) -> Worker:
         seconds = self.time_limit or (PARTS[self.out.part].gpu_seconds if self._device == "cuda" else _CPU_SECONDS)
-        return Worker(side, work, self.folder, seconds, self._deadline)
+        return Worker(side, replace(work, view="") if side == NO_VIEW else work, self.folder, seconds, self._deadline)
 
     def _rivals(self, part: str, work: Workload) -> list[Side]:
         """One at most: a third model might not fit beside the two."""
+        if work.view:
+            return [NO_VIEW]
         if PARTS[part].has_baseline and self.with_baseline:
             return [TRL if find_spec("trl") and not work.length_sigma else PLAIN]  # TRL cannot be told each length
         return [Side(self.against.name, "ours", str(self.against))] if self.against and part != "ablations" else []

@@ -19,6 +19,7 @@ class Side(NamedTuple):
 
 
 OURS, TRL, PLAIN = Side("vlm_rl", "ours"), Side("TRL", "trl_side"), Side("plain transformers", "plain_side")
+NO_VIEW = Side("without the view", "ours")
 
 
 class SideFailed(Exception):

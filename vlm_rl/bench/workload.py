@@ -34,6 +34,7 @@ class Workload:
     image_growth: float = 1.0  # the last group's side, as a multiple of the first's
     turns: int = 1
     system_tokens: int = 0
+    view: str = ""  # masked, gradient or model
     schedule: tuple[str, ...] = ()  # the kind of each step: one of the four above, or an optimisation to turn off
     profile: str = ""  # the file for a profiled step
     learning_rate: float = 1e-6

@@ -29,14 +29,15 @@ def check(settings: Settings) -> None:
 
     from vlm_rl.check.hardware import describe_memory
     from vlm_rl.check.survey import Survey
-    from vlm_rl.job.build import open_model
+    from vlm_rl.job.build import load_hooks, open_model
 
     loader = open_model(settings.model)
     if settings.backend.name == "megatron":
         from vlm_rl.backends.megatron import check_model
 
         check_model(loader.family, settings)
-    print(describe_memory(loader, settings, ranks), flush=True)
+    _, views, _ = load_hooks(settings, loader, len(tasks.envs) > 1)
+    print(describe_memory(loader, settings, ranks, views.models.values()), flush=True)
     faults, surveys = [], []
     for dataset in datasets:
         surveys.append(survey := Survey(settings, tasks, dataset, loader))

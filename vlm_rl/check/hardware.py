@@ -1,12 +1,13 @@
 """The memory that a job needs, against what this machine has."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from vlm_rl.job.memory import estimate
+from vlm_rl.job.memory import estimate, frozen_bytes
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.settings import Settings
 
@@ -14,9 +15,11 @@ _ROOM = 0.75  # the rest is for the sampler's cache, the images and the allocato
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def describe_memory(loader: ModelLoader, settings: Settings, ranks: int) -> str:
+def describe_memory(loader: ModelLoader, settings: Settings, ranks: int, others: Iterable[ModelLoader] = ()) -> str:
     """Never an error: the figures are rough, and the job may be meant for another machine."""
     parts = estimate(loader.family.files.config, settings, ranks, loader.dtype)
+    if frozen := sum(frozen_bytes(other.family.files.config, other.dtype) for other in others):
+        parts["views' models"] = frozen
     needed = sum(parts.values())
     lines = [f"Memory on each of {ranks} rank(s), estimated for {loader.dtype}:"]
     lines += [f"  {part:<16}{size_of(amount):>11}" for part, amount in [*parts.items(), ("total", needed)]]

@@ -89,7 +89,7 @@ def try_worst_step(settings: Settings, rows: Sequence[tuple[int, str]]) -> str:
             settings,
             output_dir=scratch,
             resume="never",
-            trainer=replace(settings.trainer, total_steps=1, sft_steps=0),
+            trainer=replace(settings.trainer, total_steps=1, sft_steps=0, callbacks={}),
             algorithm=replace(settings.algorithm, critic_warmup_steps=0, dynamic_sampling_rounds=0),
         )
         return launch(partial(_one_rank, list(islice(cycle(rows), settings.trainer.groups_per_batch))), trial)

@@ -15,6 +15,7 @@ from vlm_rl.check.answers import TrueAnswers
 from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Router
 from vlm_rl.data.sampler import TaskSampler
+from vlm_rl.envs.rewards import NO_REWARD
 from vlm_rl.envs.stepping import reset_env
 from vlm_rl.errors import BadRow
 from vlm_rl.job.build import check_stages, task_check
@@ -104,6 +105,9 @@ class Survey:
         self._prompt_lengths[row.index] = self._check.prompt_length(task)
         if self._training and not self._example:
             self._example = self._rendered(task)
+        rewards = self._envs[task.env].rewards
+        if NO_REWARD in rewards or rewards.scores_groups:  # one answer alone shows nothing
+            return
         answers = self._answers.setdefault(task.env, TrueAnswers(self._envs[task.env], self._family))
         if complaint := answers.score(task):
             self._rejected.append(f"{self._dataset.locate(row.index)}: {complaint}")

@@ -32,7 +32,7 @@ from vlm_rl.utils.disk import checksum, sync
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # 2: checksums, and a tensor file for each rank
+FORMAT_VERSION = 3  # 2: checksums, and a tensor file for each rank. 3: callbacks' states
 _PARSE_ERRORS = (ValueError, KeyError, TypeError, SafetensorError)
 
 
@@ -100,7 +100,7 @@ def _is_whole(folder: Path) -> bool:
     if not all(collectives.all_gather(bool(state))) or not state:
         return False
     # A newer format is not ours to judge; reading it says to upgrade.
-    return state["format_version"] != FORMAT_VERSION or state.get("checksums") == _checksums(folder, state)
+    return not 2 <= state["format_version"] <= FORMAT_VERSION or state.get("checksums") == _checksums(folder, state)
 
 
 @contextmanager
@@ -149,10 +149,15 @@ class Checkpoints:
 
     def add(self, step: int, state: Mapping[str, Any], write_weights: Callable[[Path], None]) -> bool:
         """False if the step has one already."""
-        final = self._run / "checkpoints" / f"step_{step}"
-        if is_new := not collectives.broadcast(final.exists()):
-            self._write(final, step, state, write_weights)
+        if is_new := not self.has(step):
+            self._write(self.folder_of(step), step, state, write_weights)
         return is_new
+
+    def has(self, step: int) -> bool:
+        return collectives.broadcast(self.folder_of(step).exists())
+
+    def folder_of(self, step: int) -> Path:
+        return self._run / "checkpoints" / f"step_{step}"
 
     def save_diverged(self, step: int, state: Mapping[str, Any], write_weights: Callable[[Path], None]) -> None:
         """Under a name that is never resumed from, in place of any other such."""

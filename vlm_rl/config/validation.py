@@ -47,7 +47,8 @@ def validate(settings: Settings) -> None:
             "optim.min_lr_ratio is where a schedule ends: set optim.schedule=cosine or linear",
         ),
         (
-            optim.critic_lr != OptimSettings().critic_lr and not settings.algorithm.has_critic,
+            optim.critic_lr != OptimSettings().critic_lr
+            and not (settings.algorithm.has_critic or settings.algorithm.has_own_advantage),
             f"optim.critic_lr would be ignored, because {settings.algorithm.name} has no critic: remove it",
         ),
         (
@@ -79,7 +80,7 @@ def validate_training(settings: Settings) -> None:
         ),
     )
     gamma, tokens = settings.algorithm.gamma, settings.sampling.max_new_tokens
-    if gamma is not None and gamma**tokens < 0.01:
+    if gamma is not None and not settings.algorithm.has_own_advantage and gamma**tokens < 0.01:
         log.warning(f"algorithm.gamma={gamma} makes the reward vanish over {tokens} tokens: use algorithm=ppo_long")
     if settings.trainer.sft_steps >= settings.trainer.total_steps:
         log.warning(f"trainer.sft_steps={settings.trainer.sft_steps}, so every step is supervised and has no reward")

@@ -6,13 +6,13 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Thread, current_thread
 from typing import Any, TypeVar
 
 from vlm_rl.envs.base import BaseEnv, as_observation
 from vlm_rl.errors import UserError
-from vlm_rl.types import Observation, Reply, Task, Transition
+from vlm_rl.types import Group, Observation, Reply, Task, Transition
 from vlm_rl.utils.background import in_background
 from vlm_rl.utils.targets import describe_error
 
@@ -63,6 +63,23 @@ def step_env(env: BaseEnv, state: Any, reply: Reply) -> Transition:
     if transition.reward is None and (reason := transition.info.get("error")):
         return transition._replace(info={**transition.info, "error": _with_hint(str(reason))})
     return transition
+
+
+def score_group(env: BaseEnv, group: Group) -> None:
+    """Add the rewards that compare a group's last replies. Episodes that have failed take no part."""
+    episodes = [episode for episode in group.episodes if episode.turns and not episode.failed]
+    if not env.rewards.scores_groups or not episodes:
+        return
+    replies = [episode.turns[-1].reply for episode in episodes]
+    try:
+        results = within_limit(env, lambda: env.rewards.of_group(replies, group.task))
+    except (Exception, SystemExit) as error:
+        results = [(None, {"error": _reason_or_raise(env, "rewards", error)})] * len(episodes)
+    for episode, (reward, info) in zip(episodes, results, strict=True):
+        last = episode.turns[-1]
+        total = None if reward is None else (last.reward or 0.0) + reward
+        episode.turns[-1] = replace(last, reward=total, info={**last.info, **info})
+        episode.stop_reason = "error" if reward is None else episode.stop_reason
 
 
 def within_limit(env: BaseEnv, call: Callable[[], Result]) -> Result:

@@ -21,6 +21,7 @@ def row_scores(episodes: Iterable[Record]) -> RowScores:
         if episode["reward"] is not None:
             info = json.loads(episode["info"])
             rates = {key: info[key] for key in info if "accuracy" in key and not key.startswith((PART_PREFIX, "_"))}
+            rates |= {key: info[key] for key in info.keys() & {"distill/kl"}}
             for figure, value in ({"reward": episode["reward"]} | rates).items():
                 if isinstance(value, int | float):
                     values[figure][episode["index"], episode["ground_truth"]].append(value)

@@ -66,7 +66,7 @@ def without_images_and_tokens(group: Group) -> Group:
     episodes = []
     for episode in group.episodes:
         turns = [
-            replace(turn, observation=Prompt(), reply=replace(turn.reply, token_ids=()), logprobs=())
+            replace(turn, observation=Prompt(), reply=replace(turn.reply, token_ids=()), logprobs=(), messages=())
             for turn in episode.turns
         ]
         episodes.append(replace(episode, turns=turns))

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from vlm_rl.envs.base import BaseEnv
-from vlm_rl.envs.stepping import reset_env, step_env
+from vlm_rl.envs.stepping import reset_env, score_group, step_env
 from vlm_rl.errors import UserError
-from vlm_rl.types import Episode, Group, Prompt, Reply, Task, Turn, text_of
+from vlm_rl.types import Episode, Group, Prompt, Reply, Task, Turn, images_in, text_of
 
 _LINE_FORMAT = 'Write one object a line, as in {"index": 0, "reply": "Lyon, France"}'
 
@@ -23,14 +24,18 @@ def replay(env: BaseEnv, task: Task, replies: Sequence[str], as_reply: Callable[
     episode = Episode(stop_reason="turns")
     state, observation = reset_env(env, task)
     prompt_text, observed = text_of(observation), ""
-    for reply in map(as_reply, replies):
+    sizes: tuple[tuple[int, int], ...] = ()  # with no model to resize them, the images' own
+    for text in replies:
+        sizes += tuple(image.size for image in images_in(observation))
+        reply = replace(as_reply(text), image_sizes=sizes)
         state, observation, reward, done, info = step_env(env, state, reply)
         episode.turns.append(Turn(Prompt(), reply, (), reward, info, observed))
         if done or reward is None:
             episode.stop_reason = "error" if reward is None else "done"
             break
         observed = text_of(observation)
-    return Group(task, Prompt(), [episode], prompt_text)
+    score_group(env, group := Group(task, Prompt(), [episode], prompt_text))
+    return group
 
 
 def read_replies(path: Path, num_rows: int) -> list[Line]:

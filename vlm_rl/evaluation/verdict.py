@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from vlm_rl.envs.rewards import NO_REWARD
 from vlm_rl.tracking.console import quoted
 from vlm_rl.tracking.files import Record
 from vlm_rl.tracking.symptoms import COLLAPSE_SHARE
@@ -12,8 +13,23 @@ _Finding = tuple[str, str, str]  # check, level, text
 
 
 def verdict(results: Record, baseline: Record | None = None) -> list[Record]:
-    findings = [*_gain(results, baseline), *_images(results), *_constant_answer(results), *_faults(results)]
+    of_reward = [*_gain(results, baseline), *_images(results), *_constant_answer(results)]
+    findings = [
+        *_teacher(results, baseline),
+        *([] if f"reward/{NO_REWARD}" in results else of_reward),
+        *_faults(results),
+    ]
     return [{"check": check, "level": level, "text": text} for check, level, text in findings]
+
+
+def _teacher(results: Record, baseline: Record | None) -> Iterator[_Finding]:
+    if baseline and (gap := results.get("differences", {}).get("baseline", {}).get("distill/kl")):
+        change = f"from {baseline['distill/kl']:.3f} to {results['distill/kl']:.3f} nats a token"
+        if gap["p_value"] >= SIGNIFICANCE:
+            yield "teacher", "warning", f"KL to the teacher went {change}, which is within noise {_evidence(gap)}."
+        else:
+            level, went = ("good", "fell") if gap["mean"] < 0 else ("bad", "rose")
+            yield "teacher", level, f"KL to the teacher {went} {change}, which is more than noise {_evidence(gap)}."
 
 
 def _gain(results: Record, baseline: Record | None) -> Iterator[_Finding]:

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from vlm_rl.algorithms.algorithm import Algorithm, Needs
+from vlm_rl.algorithms.views import View
 from vlm_rl.backends.backend import Backend
 from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.checkpoint.pruning import origin_of
@@ -22,7 +23,10 @@ from vlm_rl.data.router import Router
 from vlm_rl.data.sampler import TaskSampler
 from vlm_rl.errors import UserError
 from vlm_rl.evaluation import Evaluation, Evaluator
+from vlm_rl.evaluation.teacher import with_kl
 from vlm_rl.job.tasks import TaskCheck, Tasks
+from vlm_rl.job.views import ViewLoader
+from vlm_rl.loop.callbacks import Callbacks
 from vlm_rl.loop.collector import Collector
 from vlm_rl.loop.guards import Guards
 from vlm_rl.models.families.plain import PlainPolicy
@@ -34,10 +38,10 @@ from vlm_rl.rollout.embedded.plain import PlainEngine
 from vlm_rl.rollout.engine import Engine
 from vlm_rl.rollout.episodes import Rollout
 from vlm_rl.settings import LoraSettings, ModelSettings, Settings
-from vlm_rl.settings.algorithm import AlgorithmSettings
+from vlm_rl.settings.algorithm import TEACHER, AlgorithmSettings
 from vlm_rl.trainer import Evaluate, Trainer
 from vlm_rl.types import Group, Stage, Task
-from vlm_rl.utils.collectives import ALONE, Peers, world, world_size
+from vlm_rl.utils.collectives import ALONE, Peers, shared_errors, world, world_size
 from vlm_rl.utils.seeds import derive_seed
 from vlm_rl.utils.signals import heed_stop_request
 
@@ -135,18 +139,31 @@ def check_stages(settings: Settings, sampler: TaskSampler, peers: Peers = ALONE)
         sampler.check_stage(Stage(index, stage.name, stage.params), peers)
 
 
-def build_evaluate(settings: Settings, tasks: Tasks, evaluator: Evaluator, policy: Policy, engine: Engine) -> Evaluate:
+def build_evaluate(
+    settings: Settings, tasks: Tasks, evaluator: Evaluator, policy: Policy, engine: Engine, teacher: View | None = None
+) -> Evaluate:
     sampling = replace(settings.sampling, temperature=settings.eval.temperature, top_k=0, top_p=1.0)
     rollout = Rollout(tasks.envs, policy.family, engine, sampling)
+    sampler = Rollout(tasks.envs, policy.family, engine, replace(sampling, temperature=settings.sampling.temperature))
 
     def evaluate(with_control: bool, before_batch: Callable[[], None] = heed_stop_request) -> Evaluation:
         def play(batch: list[Task], group_size: int = 1) -> list[Group]:
             before_batch()
-            return rollout.play(batch, group_size)
+            groups = rollout.play(batch, group_size)
+            if teacher is None:
+                return groups
+            samples = sampler.play(batch, settings.algorithm.group_size)
+            return with_kl(groups, samples, teacher.score(samples))
 
         return evaluator.run(play, with_control and settings.eval.shuffled_images)
 
     return evaluate
+
+
+def load_hooks(settings: Settings, loader: ModelLoader, mixed_envs: bool) -> tuple[Algorithm, ViewLoader, Callbacks]:
+    """Users' code and its options, checked. No weights are loaded."""
+    algorithm = Algorithm(_with_correction(settings), settings.sampling.max_new_tokens)
+    return algorithm, ViewLoader(settings, loader.family), Callbacks(settings.trainer.callbacks, mixed_envs)
 
 
 def build_trainer(
@@ -156,6 +173,8 @@ def build_trainer(
     assert settings.output_dir
     run = Path(settings.output_dir)
     settings.rollout.check_installed(loader.device.type == "cuda")
+    with shared_errors():
+        algorithm, view_loader, callbacks = load_hooks(settings, loader, len(tasks.envs) > 1)
     sampler = checked_sampler(settings, tasks, train, loader, world())
     if val is not None:
         checked_sampler(settings, tasks, val, loader, world())
@@ -169,12 +188,14 @@ def build_trainer(
             f"{resumed} is past trainer.total_steps={settings.trainer.total_steps}: raise it, or change output_dir"
         )
 
-    algorithm = Algorithm(_with_correction(settings), settings.sampling.max_new_tokens)
     evaluator = None
     if val is not None:
         batch_rows = _rows_that_fill_a_rank(settings, loader.device)
         evaluator = tasks.evaluator(val, task_check(tasks, loader), peers=world(), batch_rows=batch_rows)
     backend = build_backend(loader, settings, algorithm.needs)
+    with shared_errors():
+        views = view_loader.load_all(backend)
+    teacher = next((view for view in views if view.name == TEACHER and view.scorer), None)
     engine = open_engine(backend.policy, loader, settings)
     rollout = Rollout(tasks.envs, loader.family, engine, settings.sampling)
     size, overlap = settings.trainer.groups_per_batch, settings.rollout.max_staleness > 0
@@ -187,7 +208,9 @@ def build_trainer(
         backend=backend,
         guards=Guards(settings.trainer, loader.dtype),
         checkpoints=checkpoints,
-        evaluate=build_evaluate(settings, tasks, evaluator, backend.policy, engine) if evaluator else None,
+        evaluate=build_evaluate(settings, tasks, evaluator, backend.policy, engine, teacher) if evaluator else None,
+        views=views,
+        callbacks=callbacks,
     )
     if resumed:
         log.info(f"Resuming from {resumed}")

@@ -143,8 +143,10 @@ def _started_rank(
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
     try:
-        with explained_shortages():
-            out.send(_as_rank(job, settings, rank, rendezvous))
+        with explained_shortages(), ExitStack() as stack:
+            stack.callback(_end_children)
+            result = _as_rank(job, settings, rank, rendezvous)
+        out.send(result)
     except (UserError, Interrupted, RankFailed) as error:
         out.send(error)
         orphaned.result()
@@ -155,7 +157,14 @@ def _started_rank(
 
 def _end_with(parent: Any) -> None:
     parent.join()
+    _end_children()
     os._exit(1)
+
+
+def _end_children() -> None:
+    """A rank is killed once it has answered, and the workers of a pool that a user left open would wait for ever."""
+    for child in multiprocessing.active_children():
+        child.kill()
 
 
 def _as_rank(job: Job, settings: Settings, local_rank: int, rendezvous: str | None = None) -> Any:

@@ -21,10 +21,19 @@ def estimate(config: Any, settings: Settings, ranks: int, dtype: str) -> dict[st
     size = getattr(torch, dtype).itemsize
     count = _megatron_state if settings.backend.name == "megatron" else _fsdp_state
     parts = count(model, settings, ranks, size)
-    if not settings.algorithm.kl_coef or all(is_adapter(n) for n, w in model.named_parameters() if w.requires_grad):
+    if not settings.algorithm.has_reference or all(
+        is_adapter(n) for n, w in model.named_parameters() if w.requires_grad
+    ):
         del parts["reference"]
     parts["activations"] = _activations(config.get_text_config(), settings, size)
     return {part: int(amount) for part, amount in parts.items() if amount}
+
+
+def frozen_bytes(config: Any, dtype: str) -> int:
+    """Of a model that every rank holds whole, such as a teacher."""
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(copy.deepcopy(config))
+    return getattr(torch, dtype).itemsize * sum(weight.numel() for weight in model.parameters())
 
 
 def _fsdp_state(model: Any, settings: Settings, ranks: int, size: int) -> dict[str, float]:

@@ -13,6 +13,7 @@ from vlm_rl.data.sampler import EnvFault
 from vlm_rl.data.sources import DRAWN
 from vlm_rl.envs.base import BaseEnv
 from vlm_rl.envs.options import require_number
+from vlm_rl.envs.rewards import NO_REWARD
 from vlm_rl.envs.stepping import FailedReset, reset_env, within_limit
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation.evaluator import Evaluator, Gather
@@ -48,6 +49,17 @@ def build_envs(config: Mapping[str, Any]) -> tuple[dict[str, BaseEnv], list[Rout
         envs[name] = _build_env(options, f"env.mix.{name}")
         routes.append(Route(name, weight, (sources,) if isinstance(sources, str) else tuple(sources)))
     return envs, routes
+
+
+def _unpaid(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An env that has no reward part gets one of 0."""
+    if isinstance(config.get("mix"), Mapping):
+        members = {name: _unpaid(one) if isinstance(one, Mapping) else one for name, one in config["mix"].items()}
+        return {**config, "mix": members}
+    parts = config.get("rewards", {} if config.get("_target_") == "vlm_rl.envs.BaseEnv" else None)
+    if not isinstance(parts, Mapping) or any(parts.values()):
+        return config
+    return {**config, "rewards": {NO_REWARD: {"_target_": "vlm_rl.envs.rewards.no_reward"}}}
 
 
 def _build_env(config: Mapping[str, Any], key: str) -> BaseEnv:
@@ -126,7 +138,7 @@ class Tasks:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._fingerprints: dict[Dataset, str] = {}  # taking one reads from every file
-        self.envs, self.routes = build_envs(settings.env)
+        self.envs, self.routes = build_envs(settings.env if settings.algorithm.reads_rewards else _unpaid(settings.env))
         if settings.curriculum.name == "geospot" and not any("geospot" in name for name in self.envs):
             log.warning(
                 "The stages of curriculum=geospot set GeoSpot's reward, and other built-in envs do not read them"
@@ -145,6 +157,11 @@ class Tasks:
         for name, env in self.envs.items():
             with _explained(f"{type(env).__name__}.prepare, on {key},"):
                 env.prepare(partial(_ground_truths, dataset, router, name), split == "val")
+            if split == "val" and env.rewards.evaluates_groups and self._settings.eval.samples_per_row == 1:
+                log.warning(
+                    "A reward that compares a group's replies gets one reply at a time in evaluation, where its score "
+                    "may mean nothing: set its train_only=true, or eval.samples_per_row and eval.temperature"
+                )
         origin = f"the built-in synthetic set, {', '.join(dataset.files)}" if dataset.synthetic else dataset.name
         log.info(f"{key}: {len(dataset):,} rows of {origin}")
         return dataset

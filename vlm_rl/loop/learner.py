@@ -7,8 +7,10 @@ from statistics import fmean
 
 from vlm_rl.algorithms.algorithm import Algorithm, blank_targets
 from vlm_rl.algorithms.batch import Batch, Scored, with_targets
+from vlm_rl.algorithms.views import View
 from vlm_rl.backends.backend import Backend
 from vlm_rl.loop.guards import parity
+from vlm_rl.settings.algorithm import REFERENCE
 from vlm_rl.types import Group, Metrics, Rollouts
 from vlm_rl.utils.collectives import all_reduce_max, world
 from vlm_rl.utils.seeds import derive_seed
@@ -24,14 +26,18 @@ class Learner:
     seed: int
     step: int  # finished before this one, which is the policy's version
     sft_steps: int
+    views: Sequence[View] = ()
 
     @timed("score")
     def score(self, rollouts: Rollouts, probes: Sequence[Group] = ()) -> Scored:
         """Only the passes that the algorithm declares."""
         groups, needs = list(rollouts.own_chosen().values()), self.algorithm.needs
         old = self.backend.score(groups) if needs.old_logprobs else None
-        reference = self.backend.score(groups, reference=True) if needs.reference else None
-        return Scored(old, reference, self._parity_of(probes) if all_reduce_max(len(probes)) else {})
+        views = {view.name: view.score(groups) for view in self.views if view.scorer}
+        unscored = {view.name: view.of(groups) for view in self.views if not view.scorer}
+        if needs.reference and not self.views:  # a trainer that was put together by hand
+            views[REFERENCE] = self.backend.score(groups, reference=True)
+        return Scored(old, views, unscored, self._parity_of(probes) if all_reduce_max(len(probes)) else {})
 
     def advantages(self, rollouts: Rollouts, scored: Scored) -> Batch:
         batch = self.algorithm.make_batch(rollouts, scored, world())
@@ -49,7 +55,8 @@ class Learner:
             metrics, old_logprobs = self.backend.train_step(list(slots), loss, self.step + 1, critic_only)
             batch = batch.with_old_logprobs({slots[group]: own for group, own in old_logprobs.items()})
             updates.append(metrics)
-        means = {key: fmean(update[key] for update in updates) for key in (updates[0] if updates else ())}
+        keys = dict.fromkeys(key for update in updates for key in update)
+        means = {key: fmean(update[key] for update in updates if key in update) for key in keys}
         gaps = parity(list(batch.groups.values()), self.step, world())
         return replace(batch, metrics={"loss/total": 0.0, "grad_norm": 0.0} | batch.metrics | means | gaps)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vlm_rl.errors import Interrupted, SaveFailed
 from vlm_rl.tracking import Log
-from vlm_rl.utils.collectives import barrier, is_on_all_ranks, shared_errors
+from vlm_rl.utils.collectives import all_gather, barrier, is_on_all_ranks, shared_errors
 from vlm_rl.utils.signals import StopRequest, heed_stop_request
 from vlm_rl.utils.timing import Stopwatch
 
@@ -36,9 +36,11 @@ def supervised(trainer: "Trainer", log: Log) -> Iterator[None]:
 
 
 def _save_before_failing(trainer: "Trainer", log: Log) -> None:
-    if trainer.backend.last_step > trainer.step:
+    if any(all_gather(trainer.backend.is_stepping)):
         logger.warning(f"Step {trainer.step + 1} had begun to change the weights, so they are not saved.")
         return
+    if trainer.backend.last_step > trainer.step and not trainer.checkpoints.has(trainer.step):
+        logger.warning(f"The weights include the first updates of step {trainer.step + 1}, which resuming takes again.")
     try:
         trainer.save(log)
     except Exception as error:  # it must not hide the one that ended the run
@@ -52,11 +54,13 @@ def _save_before_failing(trainer: "Trainer", log: Log) -> None:
 
 def save_checkpoint(trainer: "Trainer", log: Log) -> None:
     """Weights that have diverged, or are under suspicion, never take a sound checkpoint's place."""
-    checkpoints, arguments = trainer.checkpoints, (trainer.step, trainer.collector.state_dict(), trainer.backend.save)
+    checkpoints, step, state = trainer.checkpoints, trainer.step, trainer.collector.state_dict()
+    arguments, had_one = (step, state, trainer.backend.save), checkpoints.has(step)
     try:
+        state |= trainer.callbacks.state_dict()
         with shared_errors():
             log.flush()
-    finally:  # the weights matter more than the logs
+    finally:  # the weights matter more than those
         if trainer.guards.has_diverged(trainer.backend.weight_growth()):
             checkpoints.save_diverged(*arguments)
         elif trainer.guards.suspicious:
@@ -65,6 +69,8 @@ def save_checkpoint(trainer: "Trainer", log: Log) -> None:
             checkpoints.save(*arguments)
     with shared_errors():
         log.checkpoint_saved()
+    if not had_one and checkpoints.has(step):
+        trainer.callbacks.on_save(step, checkpoints.folder_of(step))
 
 
 def load_checkpoint(trainer: "Trainer") -> None:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -28,6 +28,11 @@ class Bundle:
 
     prompt: Prompt
     episodes: Sequence[Episode]
+    views: Mapping[str, "Bundle"] = field(default_factory=dict)  # the same replies, which go through the same pass
+
+    def part(self, indexes: Sequence[int]) -> "Bundle":
+        views = {name: view.part(indexes) for name, view in self.views.items()}
+        return Bundle(self.prompt, [self.episodes[index] for index in indexes], views)
 
 
 class ValueHead(nn.Module):
@@ -145,7 +150,7 @@ class FastPolicy(Policy):
         missing = [image for image, features in found.items() if features is None]
         with torch.no_grad():
             for image, features in zip(missing, self._encode(missing), strict=True):
-                self.vision_cache.put(image.digest, features)
+                self.vision_cache.put(image.digest, features, image.transient)
                 found[image] = features
         return [known for image in images if (known := found[image]) is not None]
 

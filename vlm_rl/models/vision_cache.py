@@ -36,10 +36,10 @@ class VisionCache:
         self._remember(digest, features)
         return features
 
-    def put(self, digest: str, features: Tensor) -> None:
+    def put(self, digest: str, features: Tensor, transient: bool = False) -> None:
         features = features.clone()  # a view would keep its whole batch alive
         self._remember(digest, features)
-        if self._folder is not None:
+        if self._folder is not None and not transient:
             self._folder.mkdir(parents=True, exist_ok=True)
             partial = self._folder / f".{digest}.{os.getpid()}"
             save_file({"features": features.contiguous()}, partial)

@@ -8,7 +8,7 @@ from itertools import compress, groupby
 from typing import Any
 
 from vlm_rl.envs.base import BaseEnv
-from vlm_rl.envs.stepping import FailedReset, ideal_replies, reset_env, step_env
+from vlm_rl.envs.stepping import FailedReset, ideal_replies, reset_env, score_group, step_env
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.models.weights import WeightSource
@@ -32,7 +32,7 @@ class _Playing:
     seed: int
     state: Any
     observation: Prompt
-    observation_text: str = ""
+    messages: Observation = ()
 
     @property
     def history(self) -> Prompt:
@@ -111,10 +111,14 @@ class Rollout:
         groups = [playing.group for playing in waiting[::group_size]]
         while waiting:
             completions = respond(waiting)
-            replies = [self._reply(completion) for completion in completions]
+            replies = list(map(self._with_sizes, map(self._reply, completions), waiting))
             transitions = self._step_envs(waiting, replies)
             continues = list(map(self._record, waiting, replies, completions, transitions))
             waiting = list(compress(waiting, continues))
+        for name, env in self._envs.items():
+            with ThreadPoolExecutor(env.concurrency) as pool:
+                own = [group for group in groups if group.task.env == name]
+                list((pool.map if env.concurrency > 1 else map)(partial(score_group, env), own))
         return groups
 
     def _open(self, task: Task, group_size: int) -> list[_Playing]:
@@ -127,7 +131,7 @@ class Rollout:
             state, messages = FailedReset(str(error)).opening
             prompt = self._family.render(messages)
         episodes = [Episode(policy_version=self.policy_version) for _ in range(group_size)]
-        group = Group(task, prompt, episodes, text_of(messages))
+        group = Group(task, prompt, episodes, text_of(messages), messages, self._envs[task.env].rewards.weights)
         return [
             _Playing(group, episode, derive_seed(task.seed, sample), state, Prompt())
             for sample, episode in enumerate(episodes)
@@ -144,6 +148,10 @@ class Rollout:
         truncated = completion.token_ids[-1] not in self._family.stop_ids
         said = completion.token_ids if truncated else completion.token_ids[:-1]
         return Reply(self._family.chat.decode(said).strip(), completion.token_ids, truncated)
+
+    def _with_sizes(self, reply: Reply, playing: _Playing) -> Reply:
+        images = playing.group.prompt.images + playing.history.images
+        return replace(reply, image_sizes=tuple(map(self._family.seen_size, images)))
 
     def _step_envs(self, waiting: list[_Playing], replies: list[Reply]) -> list[Transition]:
         def step(env: BaseEnv, index: int) -> tuple[int, Transition]:
@@ -165,7 +173,8 @@ class Rollout:
             completion.logprobs,
             transition.reward,
             transition.info,
-            playing.observation_text,
+            text_of(playing.messages),
+            playing.messages,
         )
         episode.turns.append(turn)
         if transition.reward is None:
@@ -190,7 +199,7 @@ class Rollout:
             episode.turns[-1] = replace(last, reward=None, info={"error": str(error)})
             episode.stop_reason = "error"
             return False
-        playing.observation_text = text_of(messages)
+        playing.messages = messages
         # An observation enters whole or not at all, so no image is ever parted from its tokens.
         if self._room(playing) < 1:
             episode.stop_reason = "context"

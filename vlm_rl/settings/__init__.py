@@ -97,6 +97,7 @@ class TrainerSettings:
     patience: PositiveInt = 3  # steps in a row with a fault, such as a parity gap, that stop the run
     checkpoint_minutes: NonNegativeFloat = 30.0  # also save this often; 0 is off
     max_weight_growth: Annotated[float, above(1)] | None = 10.0  # beyond it, training has diverged
+    callbacks: dict[str, Any] = field(default_factory=dict)  # each is `_target_` and that class's arguments
 
 
 @dataclass(slots=True)

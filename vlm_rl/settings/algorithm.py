@@ -1,9 +1,9 @@
 """The `algorithm` section of the config. No torch here, so that a mistake is reported at once."""
 
-from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
-from vlm_rl.errors import UserError
+from vlm_rl.errors import UserError, refuse_any
 from vlm_rl.settings.limits import (
     Fraction,
     NonNegativeFloat,
@@ -13,7 +13,9 @@ from vlm_rl.settings.limits import (
     above,
     at_least,
     check_limits,
+    is_target,
     one_of,
+    one_of_or_target,
 )
 
 
@@ -36,7 +38,58 @@ ALGORITHMS = {
     "cispo": Parts("group_norm", "cispo", "token", "loss"),
     "sapo": Parts("group_norm", "sapo", "sequence", "loss"),
     "sft": Parts("none", "likelihood", "token", "loss"),
+    "papo": Parts("group_norm", "papo", "token", "loss"),
+    "distill": Parts("zero", "distill", "token", "loss"),
+    "reinforce_plus_plus": Parts("reinforce_plus_plus", "clip", "token", "reward"),
+    "reinforce_plus_plus_baseline": Parts("group", "clip", "token", "loss"),
+    "gdpo": Parts("gdpo", "clip", "token", "loss"),
 }
+_CRITIC_ADVANTAGES = ("gae_norm", "gae_group", "gae")
+_GROUP_ADVANTAGES = ("group_norm", "group", "leave_one_out", "gdpo")
+_ADVANTAGES = (*_CRITIC_ADVANTAGES, *_GROUP_ADVANTAGES, "reinforce_plus_plus", "zero")
+_WHITENED = {"reinforce_plus_plus": "token", "gdpo": "episode"}
+
+# A loss or advantage function gets those of these keys that it has a parameter for.
+LOSS_KEYS = ("clip_epsilon", "clip_epsilon_high", "dual_clip", "tau_positive", "tau_negative")
+CRITIC_KEYS = ("value_coef", "value_clip", "gamma", "gae_lambda", "critic_warmup_steps")
+
+REFERENCE, TEACHER, MASKED = "reference", "teacher", "masked"  # views
+
+
+@dataclass(slots=True)
+class ViewSettings:
+    """The same replies, scored under other conditions."""
+
+    images: str | None = None  # a function that changes each image
+    model: str | None = None  # a path, or `reference` for the model that the run began with; None: the policy
+    gradient: bool = False
+    options: dict[str, Any] = field(default_factory=dict)  # of `images`
+    max_pixels: PositiveInt | None = None  # of another model; None: model.max_pixels
+
+    @classmethod
+    def read(cls, name: str, config: Any) -> "ViewSettings":
+        key, types = f"algorithm.views.{name}", get_type_hints(cls) | {"options": dict}
+        if not isinstance(config, dict):
+            raise UserError(f"{key}={config} is not a view: write +{key}.images=FILE.py:NAME or +{key}.model=PATH")
+        for leaf, value in config.items():
+            if leaf not in types:
+                raise UserError(f"{key}.{leaf} is not a key of a view: it has {', '.join(types)}")
+            if not isinstance(value, types[leaf]):
+                raise UserError(f"{key}.{leaf}={value} is not a {getattr(types[leaf], '__name__', types[leaf])}")
+        return cls(**config)
+
+    @property
+    def has_own_model(self) -> bool:
+        return self.model not in (None, REFERENCE)
+
+    def validate(self, key: str) -> None:
+        check_limits(self, f"{key}.")
+        refuse_any(
+            (not self.images and not self.model, f"{key} changes nothing: set {key}.images or {key}.model"),
+            (self.gradient and bool(self.model), f"{key}.gradient is for views of the policy, which alone is trained"),
+            (bool(self.options) and not self.images, f"{key}.options are those of {key}.images, which is not set"),
+            (bool(self.max_pixels) and not self.has_own_model, f"{key}.max_pixels is for {key}.model=PATH: remove it"),
+        )
 
 
 @dataclass(slots=True)
@@ -49,10 +102,8 @@ class AlgorithmSettings:
     mini_batches: PositiveInt = 1
 
     # None: the part that `name` stands for.
-    advantage: Annotated[str, one_of("gae_norm", "gae_group", "gae", "group_norm", "group", "leave_one_out")] | None = (
-        None
-    )
-    policy_loss: Annotated[str, one_of("clip", "gspo", "cispo", "sapo")] | None = None
+    advantage: Annotated[str, one_of_or_target(*_ADVANTAGES)] | None = None
+    policy_loss: Annotated[str, one_of_or_target("clip", "gspo", "cispo", "sapo", "papo", "distill")] | None = None
     normalizer: Annotated[str, one_of("token", "sequence", "constant")] | None = None
     kl_in: Annotated[str, one_of("loss", "reward")] | None = None
 
@@ -77,21 +128,64 @@ class AlgorithmSettings:
     dynamic_sampling_rounds: NonNegativeInt = 0
     dual_clip: Annotated[float, above(1)] | None = None  # the ratio's cap where the advantage is negative
 
+    loss_options: dict[str, Any] = field(default_factory=dict)
+    advantage_options: dict[str, Any] = field(default_factory=dict)
+    whiten: Annotated[str, one_of("token", "episode", "none")] | None = None  # None: as the advantage's authors do
+    views: dict[str, Any] = field(default_factory=dict)  # each has `ViewSettings`' keys. Typed so, `+` could add none
+    teacher: str | None = None
+
     @property
     def parts(self) -> Parts:
         own = ALGORITHMS[self.name]
+        if self.teacher and own.policy_loss == "clip":
+            own = own._replace(policy_loss="distill")
         return Parts(*(getattr(self, key) or part for key, part in own._asdict().items()))
 
     @property
     def has_critic(self) -> bool:
-        return self.parts.advantage in ("gae", "gae_norm", "gae_group")
+        return self.parts.advantage in _CRITIC_ADVANTAGES
+
+    @property
+    def has_own_loss(self) -> bool:
+        return is_target(self.parts.policy_loss)
+
+    @property
+    def has_own_advantage(self) -> bool:
+        return is_target(self.parts.advantage)
+
+    @property
+    def reads_rewards(self) -> bool:
+        return self.parts.advantage != "zero"
+
+    @property
+    def whitening(self) -> str:
+        return self.whiten or _WHITENED.get(self.parts.advantage, "none")
+
+    @property
+    def all_views(self) -> dict[str, ViewSettings]:
+        """With those that other keys stand for."""
+        views = {name: ViewSettings.read(name, view) for name, view in self.views.items() if view is not None}
+        if self.kl_coef or REFERENCE in views:
+            own = views.get(REFERENCE, ViewSettings())
+            views[REFERENCE] = replace(own, model=own.model or REFERENCE)
+        if self.teacher:
+            views[TEACHER] = replace(views.get(TEACHER, ViewSettings()), model=self.teacher)
+        if "papo" in (self.name, self.policy_loss):
+            own = views.get(MASKED, ViewSettings())
+            views[MASKED] = replace(own, images=own.images or "vlm_rl.algorithms.papo.mask_patches")
+        return views
+
+    @property
+    def has_reference(self) -> bool:
+        return any(view.model == REFERENCE for view in self.all_views.values())
 
     def validate(self) -> None:
         check_limits(self, "algorithm.")
         if self.name == "sft":
             self._check_sft()
         self._check_options_of_parts()
-        if self.group_size == 1 and self.name != "sft" and not self.has_critic:
+        self._check_views()
+        if self.group_size == 1 and self.parts.advantage in _GROUP_ADVANTAGES and not self.has_own_loss:
             raise UserError(
                 f"algorithm.group_size=1 leaves {self.name} no other reply to compare with, so every advantage "
                 "would be 0: set algorithm.group_size to 2 or more, or use algorithm=ppo"
@@ -104,30 +198,60 @@ class AlgorithmSettings:
 
     def _check_sft(self) -> None:
         reason = "sft imitates one demonstration a row, without sampling or rewards"
-        self._refuse("group_size advantage policy_loss kl_in importance_cap", reason)
+        self._refuse("group_size advantage advantage_options whiten kl_in importance_cap", reason)
         self._refuse("overlong_fraction dynamic_sampling_rounds", reason)
+        if not self.has_own_loss:
+            self._refuse("policy_loss", reason)
         if self.on_truncation == "zero":
             self._refuse("on_truncation", reason)
 
     def _check_options_of_parts(self) -> None:
-        policy_loss = self.parts.policy_loss
+        """A user's function takes a part's place on any recipe, so the keys that it leaves unread get a warning."""
         if self.has_critic:
             self._require("value_coef gamma gae_lambda", "ppo")
-        else:
-            reason = f"{self.name} has no critic here (algorithm=ppo has one)"
-            self._refuse("value_coef value_clip gamma gae_lambda critic_warmup_steps", reason)
-        if policy_loss in ("clip", "gspo", "cispo"):
+            self._refuse("advantage_options whiten", "the critic's advantages have keys of their own")
+        elif not self.has_own_advantage:
+            keys = [key for key in CRITIC_KEYS if (key, self.parts.advantage) != ("gamma", "reinforce_plus_plus")]
+            self._refuse(" ".join(keys), f"{self.name} has no critic here (algorithm=ppo has one)")
+        if not self.has_own_loss:
+            self._check_options_of_loss(self.parts.policy_loss)
+        if not self.kl_coef:
+            self._refuse("kl_in kl_estimator", "algorithm.kl_coef is 0")
+        if not self.reads_rewards:
+            reason = "algorithm.advantage=zero reads no reward (group_norm does)"
+            self._refuse("overlong_fraction dynamic_sampling_rounds whiten", reason)
+            if self.parts.kl_in == "reward" and self.kl_coef:
+                raise UserError(f"the KL term would be ignored, because {reason}: set algorithm.kl_in=loss")
+
+    def _check_views(self) -> None:
+        views, loss = self.all_views, self.parts.policy_loss
+        for name, view in views.items():
+            view.validate(f"algorithm.views.{name}")
+        if loss != "distill" and not self.has_own_loss:
+            self._refuse("teacher", f"the {loss} loss does not read it (algorithm.policy_loss=distill does)")
+        refuse_any(
+            (loss == "distill" and TEACHER not in views, "distillation needs a model: set algorithm.teacher=PATH"),
+            (
+                bool(self.teacher and (self.views.get(TEACHER) or {}).get("model")),
+                "algorithm.teacher and algorithm.views.teacher.model name the same thing: remove one",
+            ),
+            (
+                loss == "papo" and bool(self.loss_options.get("masked_entropy_coef")) and not views[MASKED].gradient,
+                "masked_entropy_coef changes no weight without a gradient: add +algorithm.views.masked.gradient=true",
+            ),
+        )
+
+    def _check_options_of_loss(self, policy_loss: str) -> None:
+        if policy_loss in ("clip", "gspo", "cispo", "papo", "distill"):
             self._require("clip_epsilon", "ppo" if policy_loss == "clip" else policy_loss)
         else:
             self._refuse("clip_epsilon clip_epsilon_high", f"the {policy_loss} loss does not clip")
-        if policy_loss not in ("clip", "gspo"):
-            self._refuse("dual_clip", "only the clip and gspo losses read it")
+        if policy_loss not in ("clip", "gspo", "papo", "distill"):
+            self._refuse("dual_clip", f"the {policy_loss} loss does not read it")
         if policy_loss == "sapo":
             self._require("tau_positive tau_negative", "sapo")
         else:
             self._refuse("tau_positive tau_negative", "only the sapo loss reads it")
-        if not self.kl_coef:
-            self._refuse("kl_in kl_estimator", "algorithm.kl_coef is 0")
 
     def _require(self, keys: str, example: str) -> None:
         for key in keys.split():

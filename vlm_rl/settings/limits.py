@@ -20,6 +20,15 @@ def one_of(*choices: str) -> Limit:
     return Limit(validators.in_(choices), f"is unknown: choose one of {', '.join(choices)}")
 
 
+def one_of_or_target(*choices: str) -> Limit:
+    advice = f"is unknown: choose one of {', '.join(choices)}, or name your own as FILE.py:NAME"
+    return Limit(validators.matches_re("|".join((*choices, r".*[.:].*"))), advice)
+
+
+def is_target(choice: str) -> bool:
+    return "." in choice or ":" in choice
+
+
 def at_least(least: float) -> Limit:
     return _number(f"at least {least}", validators.ge(least))
 

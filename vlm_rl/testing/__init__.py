@@ -1,1 +1,5 @@
-"""Models with random weights, for tests and benchmarks."""
+"""Try your own loss, advantage, reward or env on a tiny model, in seconds."""
+
+from vlm_rl.testing.trials import Trial, try_advantage, try_env, try_loss, try_reward
+
+__all__ = ["Trial", "try_advantage", "try_env", "try_loss", "try_reward"]

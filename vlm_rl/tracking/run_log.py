@@ -101,7 +101,8 @@ class RunLog(Log):
         self._rewind(finished_steps)
         events = read_records(self._events_path)
         self._stage = next((event["stage"] for event in reversed(events) if event["kind"] == "stage"), None)
-        self._symptoms = Symptoms({event["kind"]: event["step"] for event in events})
+        needs_rewards = not settings or settings.algorithm.reads_rewards
+        self._symptoms = Symptoms({event["kind"]: event["step"] for event in events}, needs_rewards)
         self._views: dict[str, View] = {}
         if settings and settings.tracking.wandb_project:
             self._views["wandb"] = self._replayed(WandbRun(self.folder, self._config, resumed=finished_steps > 0))

@@ -17,8 +17,8 @@ _PARSED_KEYS = ("parsed", "answered", "reward/format")  # the first that an env'
 class Symptoms:
     """`said` holds the step at which each kind of warning was last given."""
 
-    def __init__(self, said: Mapping[str, int]) -> None:
-        self._said = dict(said)
+    def __init__(self, said: Mapping[str, int], needs_rewards: bool = True) -> None:
+        self._said, self._needs_rewards = dict(said), needs_rewards
         self._recent: deque[tuple[int, list[str]]] = deque()  # each group's label and answers
 
     def warnings(self, step: int, groups: Sequence[Group | GroupSummary]) -> Iterator[tuple[str, str]]:
@@ -30,7 +30,8 @@ class Symptoms:
             return
         found = {
             "collapse": self._collapse(sampled),
-            "no_variance": _no_variance(sampled),
+            "no_variance": _no_variance(sampled) if self._needs_rewards else None,
+            "failed": _failed(episodes),
             "truncated": _truncated(episodes),
             "unparsed": _unparsed(episodes),
         }
@@ -73,6 +74,13 @@ def _no_variance(groups: Sequence[GroupSummary]) -> str | None:
         "is little to learn from. If this lasts, raise sampling.temperature or algorithm.group_size. If the task is "
         "too hard, start with trainer.sft_steps or a curriculum; if it is solved, use harder data."
     )
+
+
+def _failed(episodes: Sequence[EpisodeSummary]) -> str | None:
+    if not (failed := [episode for episode in episodes if episode.failed]):
+        return None
+    reason = failed[0].info.get("error", "no reason given")
+    return f"{len(failed)} of {len(episodes)} episodes failed and are left out of the update. The first: {reason}"
 
 
 def _truncated(episodes: Sequence[EpisodeSummary]) -> str | None:

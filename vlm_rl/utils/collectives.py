@@ -121,7 +121,8 @@ def _portable(error: BaseException) -> BaseException:
     if isinstance(error, Interrupted):
         return Interrupted(*error.args)
     if isinstance(error, UserError):
-        return next(kind for kind in type(error).__mro__ if kind.__module__.startswith("vlm_rl."))(str(error))
+        ours = (kind for kind in type(error).__mro__ if kind.__module__.startswith("vlm_rl."))
+        return next(kind for kind in ours if ".user_files." not in kind.__module__)(str(error))
     return RankFailed(f"in rank {rank()}:\n{''.join(traceback.format_exception(error))}")
 
 

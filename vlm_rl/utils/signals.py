@@ -44,6 +44,15 @@ class StopRequest:
             raise KeyboardInterrupt
 
 
+def _end_on_sigterm_again() -> None:
+    """A pool that a user's code forks ends its workers by SIGTERM, and then waits for them."""
+    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopRequest):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_end_on_sigterm_again)
+
+
 def raise_if_stop_requested() -> None:
     """On this rank alone, so across ranks it belongs inside `shared_errors`."""
     if (request := _current.get()) and request.number:

@@ -1,34 +1,35 @@
 """Finding and building the code that a `_target_` names."""
 
 import difflib
-import importlib
-import importlib.util
 import inspect
-import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from vlm_rl.errors import UserError
-from vlm_rl.utils.seeds import derive_seed
+from vlm_rl.utils.user_files import import_source, is_installed
 
 _FORMS = "write package.module.name or path/to/file.py:name"
+
+
+def split_target(target: str) -> tuple[str, str]:
+    """Its file or module, and the name there."""
+    source, _, name = target.rpartition(":" if ":" in target else ".")
+    return source, name
 
 
 def load_target(target: Any, key: str) -> Any:
     """The function or class at `package.module.name` or `path/to/file.py:name`. Errors name the config's `key`."""
     if not isinstance(target, str):
         raise UserError(f"{key} is {'missing' if target is None else repr(target)}: {_FORMS}")
-    source, _, name = target.rpartition(":" if ":" in target else ".")
+    source, name = split_target(target)
     if not source or not name.isidentifier() or name == "py":
         raise UserError(f"{key}={target} names no function or class: {_FORMS}")
-    is_file = source.endswith(".py")
-    if is_file and not Path(source).expanduser().is_file():
+    if source.endswith(".py") and not Path(source).expanduser().is_file():
         raise UserError(f"{key}={target}: there is no file {Path(source).expanduser().resolve()}")
     try:
-        module = _import_file(Path(source).expanduser().resolve()) if is_file else importlib.import_module(source)
+        module = import_source(source)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
             raise UserError(f"{key}={target}: there is no module {error.name}; {_FORMS}") from error
@@ -63,26 +64,21 @@ def check_arguments(target: Callable[..., Any], arguments: Iterable[str], key: s
 
 
 def describe_error(error: BaseException) -> str:
-    """An exception in one line, with the place that raised it: users' code fails without a traceback."""
+    """An exception in one line, with the user's own line that led to it: their code fails without a traceback."""
     if isinstance(error, UserError):
         return str(error)
     frames = [] if isinstance(error, SyntaxError) else traceback.extract_tb(error.__traceback__)
+    frames = [one for one in frames if one.filename.endswith(".py") and not is_installed(Path(one.filename))] or frames
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"
 
 
-def _import_file(path: Path) -> ModuleType:
-    name = f"{path.stem}_{derive_seed(str(path)):x}"  # so that a file called json.py shadows nothing
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses look their module up there
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+def describe_place(function: Callable[..., Any]) -> str:
+    """Its name, file and first line."""
+    inner = inspect.unwrap(getattr(function, "func", function))
+    name = getattr(inner, "__qualname__", type(inner).__name__)
+    code = getattr(inner, "__code__", None) or getattr(inner.__call__, "__code__", None)
+    return f"{name} ({Path(code.co_filename).name}, line {code.co_firstlineno})" if code else name
 
 
 def _suggest(name: str, known: list[str]) -> str:

@@ -77,6 +77,10 @@ class ModelFamily(ABC):
         """The length of `render(messages)`. On the fast path it reads no pixel."""
         return len(self._tokens(messages, opening=True))
 
+    def seen_size(self, image: PromptImage) -> tuple[int, int]:
+        """Its width and height in pixels, as the model is given it."""
+        return image.image.size
+
     def shrunk(self, image: PromptImage) -> PromptImage:
         """For sending to another rank: exactly the same input to the model, in fewer pixels if that can be."""
         return image

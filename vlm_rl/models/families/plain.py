@@ -36,8 +36,14 @@ class PlainFamily(ModelFamily):
     def lay_out(self, image: Image) -> PromptImage:
         if self._max_pixels and (scale := (self._max_pixels / (image.width * image.height)) ** 0.5) < 1:
             image = image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
-        token_ids = self._process(self._marker, [image.convert("RGB")])["input_ids"]
-        return PromptImage(image, (0, 0), int((token_ids == self.image_token_id).sum()))
+        inputs = self._process(self._marker, [image.convert("RGB")])
+        shape = inputs["pixel_values"].shape if "pixel_values" in inputs else ()
+        grid = (shape[2], shape[3]) if shape[:2] == (1, 3) and len(shape) == 4 else (image.height, image.width)
+        return PromptImage(image, grid, int((inputs["input_ids"] == self.image_token_id).sum()))
+
+    def seen_size(self, image: PromptImage) -> tuple[int, int]:
+        """Of an image that the processor cuts into tiles or patches, the size that it was handed."""
+        return image.grid[1], image.grid[0]
 
     def tokenize(self, text: str, images: Sequence[PromptImage], opening: bool) -> list[int]:
         bos = self.chat.tokenizer.bos_token

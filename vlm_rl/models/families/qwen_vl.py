@@ -47,14 +47,17 @@ class QwenVL(FastFamily):
         rows, columns = height // side, width // side
         return PromptImage(image, (rows, columns), rows * columns)
 
+    def seen_size(self, image: PromptImage) -> tuple[int, int]:
+        rows, columns = image.grid
+        return columns * self._token_side, rows * self._token_side
+
     def shrunk(self, image: PromptImage) -> PromptImage:
         is_larger = image.image.width * image.image.height > image.num_tokens * self._token_side**2
         return replace(image, image=self._resized(image)) if is_larger else image
 
     def _resized(self, image: PromptImage) -> Image:
         """As the image processor would do it, but a second time changes nothing."""
-        height, width = (tokens * self._token_side for tokens in image.grid)
-        return image.image.resize((width, height), self.image_processor.resample)
+        return image.image.resize(self.seen_size(image), self.image_processor.resample)
 
     def image_text(self, image: PromptImage, placeholder: str) -> str:
         return placeholder * image.num_tokens

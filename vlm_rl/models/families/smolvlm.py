@@ -46,13 +46,18 @@ class SmolVLM(FastFamily):
         _, rows, columns = self.image_processor.get_number_of_image_patches(image.height, image.width, {})
         return PromptImage(image, (rows, columns), (rows * columns + 1) * self._tile_tokens)
 
+    def seen_size(self, image: PromptImage) -> tuple[int, int]:
+        rows, columns = image.grid
+        tile = self.image_processor.max_image_size["longest_edge"]
+        return tile * max(columns, 1), tile * max(rows, 1)
+
     def shrunk(self, image: PromptImage) -> PromptImage:
         tile_pixels = self.image_processor.max_image_size["longest_edge"] ** 2
         if image.num_tokens // self._tile_tokens * tile_pixels >= image.image.width * image.image.height:
             return image
         tiles = self._pixels([image.image], do_rescale=False, do_normalize=False).byte()
         column = fromarray(tiles.permute(0, 2, 3, 1).flatten(0, 1).numpy())
-        return _Tiled(column, image.grid, image.num_tokens, image.digest)
+        return _Tiled(column, image.grid, image.num_tokens, image.digest, image.transient)
 
     def image_text(self, image: PromptImage, placeholder: str) -> str:
         rows, columns = image.grid

@@ -1,0 +1,5 @@
+# The teacher grades every token that the policy samples. algorithm.advantage=group_norm adds the reward.
+name: distill
+group_size: 4
+clip_epsilon: 0.2
+teacher: null

@@ -1,0 +1,4 @@
+# Each reward part is standardised within the group, so that no part drowns out another.
+name: gdpo
+group_size: 8
+clip_epsilon: 0.2

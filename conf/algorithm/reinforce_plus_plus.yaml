@@ -1,0 +1,5 @@
+# No critic and no comparison within a group: each token's return is standardised over the whole batch.
+name: reinforce_plus_plus
+group_size: 4
+clip_epsilon: 0.2
+kl_coef: 0.01

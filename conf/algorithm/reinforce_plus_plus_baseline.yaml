@@ -1,0 +1,7 @@
+# REINFORCE++ that first takes off the group's mean reward, with its KL term in the loss.
+name: reinforce_plus_plus_baseline
+group_size: 4
+whiten: token
+clip_epsilon: 0.2
+kl_coef: 0.01
+kl_estimator: k2

@@ -1,0 +1,42 @@
+"""The built-in advantages that need no critic. Each is a function such as a user writes."""
+
+import torch
+from torch import Tensor
+
+from vlm_rl.algorithms import advantages
+from vlm_rl.types import Group
+
+
+def group_norm(rewards: Tensor, group: Group) -> Tensor:
+    return advantages.standardize(rewards)
+
+
+def group_mean(rewards: Tensor, group: Group) -> Tensor:
+    return advantages.center(rewards)
+
+
+def leave_one_out(rewards: Tensor, group: Group) -> Tensor:
+    return advantages.leave_one_out(rewards)
+
+
+def zero(rewards: Tensor, group: Group) -> Tensor:
+    return torch.zeros_like(rewards)
+
+
+def one(rewards: Tensor, group: Group) -> Tensor:
+    return torch.ones_like(rewards)
+
+
+def reinforce_plus_plus(rewards: Tensor, group: Group, gamma: float = 1.0) -> list[Tensor]:
+    """Hu et al. 2025: each token's return, with the KL penalty of the tokens from it on. The batch is then whitened."""
+    by_token = [each.targets.rewards for each in group.episodes if each.targets and each.targets.rewards is not None]
+    return [advantages.gae(own, torch.zeros_like(own), gamma, gae_lambda=1.0) for own in by_token]
+
+
+def gdpo(rewards: Tensor, group: Group) -> Tensor:
+    """Liu et al. 2026: each reward part is standardised on its own, and then weighted. The batch is then whitened."""
+    total, rest = torch.zeros_like(rewards), rewards
+    for name, weight in group.reward_weights.items():
+        part = rewards.new_tensor([episode.reward_part(name) for episode in group.episodes])
+        total, rest = total + weight * advantages.standardize(part), rest - weight * part
+    return total + advantages.standardize(rest)  # penalties, and whatever the env pays beside its parts

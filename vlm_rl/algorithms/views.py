@@ -1,0 +1,107 @@
+"""Views: the same replies after other images, or as another model reads them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from PIL.Image import Image
+
+from vlm_rl.algorithms.batch import GroupScores
+from vlm_rl.errors import BadRow, UserError
+from vlm_rl.models.families.base import ModelFamily
+from vlm_rl.settings.algorithm import ViewSettings
+from vlm_rl.types import Episode, Group, Message, Observation, Prompt, images_in
+from vlm_rl.utils.collectives import shared_errors
+from vlm_rl.utils.hooks import Hook, describe_value
+from vlm_rl.utils.seeds import derive_seed
+from vlm_rl.utils.targets import load_target
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """Every rank makes every call, with its own groups."""
+
+    name: str
+    scorer: Callable[[Sequence[Group]], GroupScores] | None  # None: the policy, inside the update
+    family: ModelFamily | None = None  # None: the tokens and images stay as they are
+    change: Hook | None = None
+
+    def of(self, groups: Sequence[Group]) -> dict[Group, Group]:
+        """Each group as this view has it."""
+        if self.family is None:
+            return {group: group for group in groups}
+        with shared_errors():
+            return {group: self._rendered(group, self.family) for group in groups}
+
+    def score(self, groups: Sequence[Group]) -> GroupScores:
+        assert self.scorer
+        viewed = self.of(groups)
+        scores = self.scorer(list(viewed.values()))
+        return {group: scores[other] for group, other in viewed.items()}
+
+    def _rendered(self, group: Group, family: ModelFamily) -> Group:
+        changed: dict[str, Image] = {}  # by the original's digest, so that a group's episodes go on sharing
+
+        def render(messages: Observation, original: Prompt, last_token: int | None = None) -> Prompt:
+            for image, seen in zip(images_in(messages), original.images, strict=True):
+                if seen.digest not in changed:
+                    changed[seen.digest] = self._changed(image, derive_seed(group.task.seed, self.name, seen.digest))
+            messages = _with_images(messages, [changed[seen.digest] for seen in original.images])
+            prompt = family.render(messages) if last_token is None else family.render_next(last_token, messages)
+            return replace(prompt, images=tuple(replace(one, transient=bool(self.change)) for one in prompt.images))
+
+        def viewed(episode: Episode) -> Episode:
+            later = [
+                replace(turn, observation=render(turn.messages, turn.observation, last.reply.token_ids[-1]))
+                for last, turn in zip(episode.turns, episode.turns[1:], strict=False)
+            ]
+            return Episode([*episode.turns[:1], *later])
+
+        try:
+            return Group(group.task, render(group.messages, group.prompt), list(map(viewed, group.episodes)))
+        except BadRow as error:
+            raise UserError(f"algorithm.views.{self.name} cannot show row {group.task.row.index}: {error}") from None
+
+    def _changed(self, image: Image, seed: int) -> Image:
+        if self.change is None:
+            return image
+        result = self.change(image.copy(), np.random.default_rng(seed))
+        if not isinstance(result, Image) or 0 in result.size:
+            raise self.change.refusal(f"returned {describe_value(result)}")
+        return result
+
+
+def image_changes(views: Mapping[str, ViewSettings]) -> dict[str, Hook]:
+    hooks = {}
+    for name, view in views.items():
+        if view.images:
+            key = f"algorithm.views.{name}"
+            function = load_target(view.images, f"{key}.images")
+            hooks[name] = Hook(f"{key}.images", function, "a PIL image that is not empty", view.options)
+            hooks[name].check_signature("image", "rng", options_key=f"{key}.options")
+    return hooks
+
+
+def check_vocabulary(policy: ModelFamily, other: ModelFamily, key: str) -> None:
+    """Each token that the policy can sample must mean the same to the other model."""
+
+    def spellings(family: ModelFamily) -> dict[int, str]:
+        tokens = family.files.tokenizer.get_vocab()
+        return {id_: text for text, id_ in tokens.items() if id_ not in family.placeholder_ids}
+
+    ours, theirs = spellings(policy), spellings(other)
+    if differing := sorted(id_ for id_ in ours if ours[id_] != theirs.get(id_)):
+        first = differing[0]
+        raise UserError(
+            f"{key}: {other.files.name} has another vocabulary than the policy's. {len(differing):,} token(s) differ: "
+            f"{first} is {ours[first]!r} to the policy, and {repr(theirs[first]) if first in theirs else 'no text'} "
+            "to it. Choose a model with the same tokenizer, such as a larger one of the same series."
+        )
+
+
+def _with_images(messages: Observation, images: Sequence[Image]) -> Observation:
+    supply = iter(images)
+    return tuple(
+        Message(message.role, tuple(part if isinstance(part, str) else next(supply) for part in message.content))
+        for message in messages
+    )

@@ -1,0 +1,46 @@
+"""Config to views."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from vlm_rl.algorithms.batch import GroupScores
+from vlm_rl.algorithms.views import View, check_vocabulary, image_changes
+from vlm_rl.backends.backend import Backend
+from vlm_rl.backends.frozen import FrozenModel
+from vlm_rl.models.families.base import ModelFamily
+from vlm_rl.models.loading import ModelLoader
+from vlm_rl.settings import LoraSettings, Settings
+from vlm_rl.settings.algorithm import REFERENCE, TEACHER
+from vlm_rl.types import Group
+
+
+class ViewLoader:
+    """Checks every view at once, and loads weights only when asked."""
+
+    def __init__(self, settings: Settings, family: ModelFamily) -> None:
+        self._settings, self._family, self._views = settings, family, settings.algorithm.all_views
+        self._changes = image_changes(self._views)
+        self.models = {name: self._open(name) for name, view in self._views.items() if view.has_own_model}
+
+    def load_all(self, backend: Backend) -> list[View]:
+        return [self.load(name, backend) for name in self._views]
+
+    def load(self, name: str, backend: Backend | None = None) -> View:
+        settings, view, change = self._settings, self._views[name], self._changes.get(name)
+        if loader := self.models.get(name):
+            policy = loader.load_policy(merge_lora=False).requires_grad_(False)
+            model = FrozenModel(policy, settings.backend.max_tokens_per_pack, settings.sampling.temperature)
+            return View(name, model.score, loader.family, change)
+        assert backend
+        scorer: Callable[[Sequence[Group]], GroupScores] = partial(backend.score, reference=view.model == REFERENCE)
+        return View(name, None if view.gradient else scorer, self._family if change else None, change)
+
+    def _open(self, name: str) -> ModelLoader:
+        view, model = self._views[name], self._settings.model
+        key = "algorithm.teacher" if name == TEACHER else f"algorithm.views.{name}.model"
+        frozen = replace(model, lora=LoraSettings(), freeze_vision=True, train_projector=False, vision_cache_dir=None)
+        max_pixels = view.max_pixels or model.max_pixels
+        loader = ModelLoader(replace(frozen, path=str(view.model), revision=None, max_pixels=max_pixels), key)
+        check_vocabulary(self._family, loader.family, key)
+        return loader

@@ -1,0 +1,53 @@
+"""A copy of the user's own files that a run was made with."""
+
+import logging
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from vlm_rl.settings import Settings
+from vlm_rl.settings.limits import is_target
+from vlm_rl.utils.targets import split_target
+from vlm_rl.utils.user_files import content_of, files_of
+
+log = logging.getLogger(__name__)
+
+
+def keep_code(settings: Settings, folder: Path, finished_steps: int = 0) -> None:
+    """In `user_code/`. On resuming, say which have changed, and keep the copy that the earlier steps ran with."""
+    copy, files = folder / "user_code", _files_named(settings)
+    before = {path.relative_to(copy): path.read_bytes() for path in copy.rglob("*.py")}
+    if before == files:
+        return
+    if finished_steps and (changed := [str(name) for name in files if before.get(name, files[name]) != files[name]]):
+        log.warning(f"Changed since step {finished_steps}, and used as it is now: {', '.join(changed)}")
+    if finished_steps and before and not (kept := folder / f"user_code_until_step_{finished_steps}").exists():
+        shutil.copytree(copy, kept)
+    for name in before.keys() - files.keys():
+        (copy / name).unlink()
+    for name, content in files.items():
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        (copy / name).write_bytes(content)
+
+
+def _files_named(settings: Settings) -> dict[Path, bytes]:
+    algorithm = settings.algorithm
+    targets = [*_targets_in(settings.env), *_targets_in(settings.trainer.callbacks), *algorithm.parts]
+    targets += [view.images for view in algorithm.all_views.values() if view.images]
+    origins: dict[Path, Path] = {}
+    files = {}
+    for source in dict.fromkeys(split_target(target)[0] for target in targets if is_target(target)):
+        for path, name in files_of(source).items():
+            while origins.setdefault(name, path) != path:  # one of the same name, from another folder
+                name = path.parent.name / name if path.parent.name else "_" / name
+            files[name] = content_of(source, path)
+    return files
+
+
+def _targets_in(config: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from _targets_in(value)
+        elif key == "_target_" and isinstance(value, str):
+            yield value
