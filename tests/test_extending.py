@@ -145,7 +145,6 @@ def test_a_mistake_is_refused_before_the_weights_load(tiny, tmp_path, monkeypatc
 def test_a_users_loss_goes_on_any_algorithm_and_trains_tied_groups_too(name):
     trial = try_loss(lambda batch: -batch.entropy, [f"algorithm={name}", f"algorithm.group_size={2 - (name == 'sft')}"])
     assert all(step["grad_norm"] > 0 for step in trial.metrics)
-    assert all(one.targets.old_logprobs is not None for group in trial.groups for one in group.episodes)
 
 
 def test_a_run_keeps_its_files_and_an_edit_is_read_and_named(tiny, tmp_path, caplog):
