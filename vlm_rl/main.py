@@ -31,6 +31,8 @@ def train(settings: Settings) -> float | None:
         raise UserError("output_dir is not set: name the run's folder")
     if settings.about:
         log.info(settings.about)
+    if not settings.data.train:  # said here, since starting ranks takes torch
+        raise UserError("data.train is not set: give data.train=FILE.parquet, or choose a +recipe (--help lists them)")
     settings.backend.check_ranks(count_ranks(settings))
     gc.collect()  # an earlier job of a sweep may have left its model in a reference cycle
     folder = Path(settings.output_dir)
