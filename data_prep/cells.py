@@ -9,7 +9,12 @@ from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
 
+from vlm_rl.envs.geospot.spelling import is_placeholder
 from vlm_rl.errors import BadRow
+
+from .number_formats import Formatted
+
+MAX_TEXT = 1_000_000  # characters in a cell that is no image
 
 # Letter case matters: Nan is a city in Thailand.
 _UNKNOWN = frozenset("NA N/A n/a #N/A NaN nan NULL Null null None none \\N - -- – — ? unknown Unknown UNKNOWN".split())  # noqa: SIM905
@@ -33,6 +38,8 @@ def is_blank(cell: Any) -> bool:
 
 def text(cell: Any) -> str | None:
     """The cell as text, or None if it is empty. Words such as `None` and `NA` stay words."""
+    if isinstance(cell, str) and len(cell) > MAX_TEXT:
+        raise BadRow(f"a cell holds {len(cell):,} characters, and the limit is {MAX_TEXT:,}: shorten it")
     if isinstance(cell, str):
         return normalize("NFC", cell).replace("\0", "").replace("\xa0", " ").replace("\r\n", "\n").strip() or None
     if is_blank(cell):
@@ -47,7 +54,7 @@ def text(cell: Any) -> str | None:
 
 
 def required_text(cell: Any, field: str) -> str:
-    if value := text(cell):
+    if value := cell.shown() if isinstance(cell, Formatted) else text(cell):
         return value
     raise BadRow(f"the {field} is empty: fill it in")
 
@@ -59,7 +66,11 @@ def join_key(cell: Any) -> str:
 
 def items(cell: Any) -> list[Any]:
     """The values of a cell that holds one or a list. In text, a list is quoted strings in square brackets."""
-    if isinstance(cell, str) and re.fullmatch(rf"\s*\[\s*(?:(?:{_QUOTED})[\s,]*)+\]\s*", cell):
+    if (
+        isinstance(cell, str)
+        and len(cell) <= MAX_TEXT
+        and re.fullmatch(rf"\s*\[\s*(?:(?:{_QUOTED})[\s,]*)+\]\s*", cell)
+    ):
         try:
             cell = json.loads(cell)
         except ValueError:  # as pandas writes a list or an array
@@ -70,7 +81,7 @@ def items(cell: Any) -> list[Any]:
 
 def place(cell: Any, field: str) -> str | None:
     name = " ".join((text(cell) or "").split())
-    if not name or (name in _UNKNOWN and (field, name) != ("country", "NA")):  # NA is Namibia
+    if not name or is_placeholder(name) or (name in _UNKNOWN and (field, name) != ("country", "NA")):  # NA is Namibia
         return None
     if re.fullmatch(r"-?\d+[.,]\d+|#[A-Z/0]+[!?]", name):
         raise BadRow(f"the {field} is {name!r}, which is no name: check that the row's cells are in their columns")

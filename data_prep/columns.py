@@ -21,6 +21,7 @@ _IMAGE = (
     "file(name|path)?|sourcefile|path|url|link",
     f"{_PICTURE}id",
 )
+_CONVERSATION = "conversations?|messages"
 _COMMON = {
     "image": _IMAGE,
     "id": ("id", "identifier|(question|problem)id", f"{_PICTURE}id"),
@@ -28,8 +29,17 @@ _COMMON = {
 }
 _QUESTION = {
     **_COMMON,
-    "question": ("question|prompt|problem|statement|sentence", "query|instruction|text"),
-    "answer": ("answers", "answer", "groundtruth|label", "multiplechoiceanswer|solution|target"),
+    "question": ("question|prompt|problem|statement|sentence", _CONVERSATION, "query|instruction|text"),
+    "answer": (
+        "answers",
+        "answer",
+        "groundtruth|label",
+        "multiplechoiceanswer|solution|target",
+        "response",
+        _CONVERSATION,
+    ),
+    "system": ("system(prompt)?",),
+    "video": ("(video|audio)s?",),
     "category": ("category", "type", "answertype", "questiontype"),
 }
 _DEGREES = "(dd|deg|degrees|decimal|wgs84)?"
@@ -103,7 +113,7 @@ def columns_for(env: str, chosen: Mapping[str, str] | None = None, extra: Sequen
         "nlvr2": (examples.nlvr2, {**_QUESTION, "sentence_id": ("sentenceid",)}, ("image", *asked)),
         "caption": (
             examples.caption,
-            {**_COMMON, "question": ("prompt|question",), "answer": references},
+            {**_COMMON, "question": ("prompt|question", _CONVERSATION), "answer": (*references, _CONVERSATION)},
             ("image", "answer"),
         ),
     }
@@ -115,4 +125,4 @@ def columns_for(env: str, chosen: Mapping[str, str] | None = None, extra: Sequen
 
 def _plain(name: Any) -> str:
     """`Latitude (°N)` becomes `latitude`."""
-    return re.sub(r"(?<=.)[(\[].*|[\W_]", "", normalize("NFKC", str(name or "")).casefold())
+    return re.sub(r"(?<=.)[(\[].*|[\W_]", "", normalize("NFKC", str(name or "")[:200]).casefold())

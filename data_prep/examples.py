@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from vlm_rl.envs.answers import untagged
 from vlm_rl.errors import BadRow
 
 from .cells import is_blank, items, place, position, required_text, split_position, text
@@ -36,6 +37,7 @@ class Example:
     category: str | None
     extra: dict[str, Any] = field(default_factory=dict)
     where: str = ""  # the file and row, for messages
+    system: str = ""
 
 
 Outcome = Example | BadRow
@@ -67,7 +69,7 @@ def geospot(row: Fields, images: Sequence[ImageRef]) -> Example:
 
 
 def geo3k(row: Fields, images: Sequence[ImageRef]) -> Example:
-    answer = required_text(row.get("answer"), "answer")
+    answer = untagged(required_text(row.get("answer"), "answer"))
     choices = [required_text(choice, "choice") for choice in items(row.get("choices"))]
     if choices and answer not in choices and re.fullmatch("[A-Za-z]", answer):
         if (number := ord(answer.upper()) - ord("A")) >= len(choices):
@@ -91,7 +93,7 @@ def vqa(row: Fields, images: Sequence[ImageRef]) -> Example:
 
 def nlvr2(row: Fields, images: Sequence[ImageRef]) -> Example:
     statement, label = _question(row, _some(images)), required_text(row.get("answer"), "label")
-    if not (truth := _TRUTH.get(label.lower().rstrip("."))):
+    if not (truth := _TRUTH.get(untagged(label).lower().rstrip("."))):
         raise BadRow(f"the label is {label!r:.60}: make it true or false")
     # NLVR2's identifier is split-set-pair-sentence.
     identifier = re.fullmatch(r"(\w+-\d+)-\d+(-\d+)", text(row.get("id")) or "")

@@ -8,7 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
+from vlm_rl.data.conversations import as_turns, is_conversation, split_answer, text_in
 from vlm_rl.errors import BadRow, UserError
 
 from . import examples
@@ -66,7 +68,12 @@ class FlatSet:
                 raise BadRow("one of the images is missing: fill it in")
             images = [self.finder.in_cell(cell, folder) for column in image_columns for cell in items(cells[column])]
             row = {"id": number} | {field: cells[column] for field, [column] in found.items()}
-            example = self.columns.build(row, images)
+            if items(row.get("video")):
+                raise BadRow(
+                    f"its {table.header[found['video'][0]]} would be lost, since only images are read: remove the row"
+                )
+            example = self.columns.build(row := _with_conversation(row), images)
+            example.system = text(row.get("system")) or ""
             example.extra |= {field.removeprefix("extra_info."): text(row[field]) for field in extra}
             return example
 
@@ -124,6 +131,26 @@ def split_files(source: Source, subset: str | None = None) -> dict[str, list[str
                 "choose a folder with --subset, or give --source one file"
             )
     return splits
+
+
+def _with_conversation(row: dict[str, Any]) -> dict[str, Any]:
+    """Where the question is a conversation, its turns fill the fields. A column of answers still comes first."""
+    if not is_conversation(conversation := row.get("question")):
+        return row
+    turns, said = split_answer(as_turns(conversation))
+    asked = [text_in(turn["content"]) for turn in turns if turn["role"] != "system"]
+    if len(asked) != 1:
+        raise BadRow(
+            f"its conversation has {len(asked)} turns before the answer: keep one exchange a row, or give the file "
+            "to data.train as it is"
+        )
+    system = "\n".join(text_in(turn["content"]) for turn in turns if turn["role"] == "system")
+    answer = said if is_blank(row.get("answer")) or row["answer"] is conversation else row["answer"]
+    return row | {
+        "question": re.sub(r"\s*<image>\s*", " ", asked[0]),
+        "answer": answer,
+        "system": system or row.get("system"),
+    }
 
 
 def _gather_captions(outcomes: Iterator[Outcome]) -> Iterator[Outcome]:

@@ -17,6 +17,8 @@ from vlm_rl.errors import BadRow, UserError
 
 from .source import Source
 
+_LONGEST_PATH = 4096
+
 
 class ImageFile(NamedTuple):
     path: str
@@ -72,6 +74,8 @@ class ImageFinder:
                 return self.named(target.removeprefix("file://")) if target.startswith("file://") else target
             if is_inline(target):
                 return read_image_bytes(target)
+            if len(target) > _LONGEST_PATH:
+                raise BadRow(f"the image's cell has {len(target):,} characters, and a path at most {_LONGEST_PATH:,}")
             return self.named(os.path.join(folder, target), target)
         return png_bytes(target) if isinstance(target, Image) else read_image_bytes(target)
 

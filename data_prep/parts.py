@@ -20,6 +20,7 @@ import pyarrow as pa
 from PIL import Image
 
 from vlm_rl.data.images import load_image
+from vlm_rl.data.prompts import escape
 from vlm_rl.data.writer import FORMAT_VERSION, user_prompt, write_parquet
 from vlm_rl.errors import BadRow
 
@@ -116,7 +117,8 @@ class PartWriter:
             return BadRow(f"{example.where}: {error}")
         return {
             "data_source": example.data_source,
-            "prompt": user_prompt(example.prompt, len(images)),
+            "prompt": [{"role": "system", "content": escape(example.system)}] * bool(example.system)
+            + user_prompt(example.prompt, len(images)),
             "images": images,
             "ability": "math" if example.data_source == GEO3K_SOURCE else example.data_source,
             "reward_model": {"style": "rule", "ground_truth": example.ground_truth},

@@ -1,8 +1,9 @@
 """Tables as people save them, read a row at a time."""
 
 import csv
-import json
 import re
+import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -11,14 +12,19 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from vlm_rl.data.conversations import is_conversation
+from vlm_rl.data.parquet import class_names
 from vlm_rl.errors import UserError
 
 from .cells import is_blank
 from .columns import Columns
+from .number_formats import with_formats
+from .progress import note
 from .text_files import detect_encoding, open_text, parse_json
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
+_MAX_CELL = 2**27  # characters; it may hold an image in base64
 
 Rows = Iterator[tuple[int | None, Sequence[Any]]]  # the line that an editor shows, if there is one, and the cells
 
@@ -66,17 +72,22 @@ def _find_header(rows: Rows, columns: Columns) -> tuple[int, Sequence[Any], Rows
 
 
 def _delimited(path: str, columns: Columns, encoding: str) -> Table:
-    csv.field_size_limit(2**27)  # a cell may hold an image in base64
+    csv.field_size_limit(_MAX_CELL)
 
-    def rows(separator: str, strict: bool) -> Rows:
+    def rows(separator: str, strict: bool, quoted: bool = True) -> Rows:
         with open_text(path, encoding) as file:
-            reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
+            quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+            reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting)
             line = 1
             try:
                 for cells in reader:
                     yield line, cells
                     line = reader.line_num + 1
             except csv.Error as error:
+                if "field limit" in str(error):
+                    raise UserError(
+                        f"{path}, line {line}: a cell has over {_MAX_CELL:,} characters: shorten it"
+                    ) from None
                 raise UserError(
                     f"{path}, line {line}: a cell's quotes do not match ({error}): "
                     "put the whole cell in quotes, and double those inside it"
@@ -86,7 +97,17 @@ def _delimited(path: str, columns: Columns, encoding: str) -> Table:
         score, header, _ = _find_header(rows(separator, strict=False), columns)
         return score, len(header)
 
-    return Table(path, *_find_header(rows(max(_SEPARATORS, key=fit), strict=True), columns)[1:])
+    def has_plain_quotes() -> bool:
+        """Many programs write TSV with no quoting. Then every line has all its tabs, and quoting would join some."""
+        widths = Counter(len(cells) for _, cells in rows("\t", strict=False, quoted=False) if cells)
+        try:
+            return len(widths) == 1 and widths != Counter(len(cells) for _, cells in rows("\t", strict=True) if cells)
+        except UserError:
+            return True
+
+    separator = max(_SEPARATORS, key=fit)
+    quoted = separator != "\t" or not has_plain_quotes()
+    return Table(path, *_find_header(rows(separator, strict=True, quoted=quoted), columns)[1:])
 
 
 def _workbook(path: str, columns: Columns, sheet: str | None) -> Table:
@@ -107,7 +128,11 @@ def _workbook(path: str, columns: Columns, sheet: str | None) -> Table:
     if len(usable) > 1:
         raise UserError(f"{path} has tables on the sheets {usable}: choose one with --sheet")
     name = usable[0] if usable else max(found, key=lambda name: found[name][0])
-    return Table(f"{path}, sheet {name}", *found[name][1:])
+    if not zipfile.is_zipfile(path) or "xl/workbook.xml" not in zipfile.ZipFile(path).namelist():
+        note(f"{path}: numbers are read without their format, so 50% is 0.5. Save it as xlsx to read them as shown")
+        return Table(f"{path}, sheet {name}", *found[name][1:])
+    rows = with_formats(book.get_sheet_by_name(name).to_python(skip_empty_area=False), path, name)
+    return Table(f"{path}, sheet {name}", *_find_header(enumerate(rows, 1), columns)[1:])
 
 
 def _arrow_rows(path: str) -> Rows:
@@ -121,17 +146,11 @@ def _arrow_rows(path: str) -> Rows:
                 parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
                 batches, schema = parquet.iter_batches(64), parquet.schema_arrow
             yield None, schema.names
-            # `datasets` stores a ClassLabel as its number, and the names in the metadata.
-            features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-            labels = {key: dict(enumerate(kind["names"])) for key, kind in features.items() if _is_class_label(kind)}
+            labels = {key: dict(enumerate(names)) for key, names in class_names(schema).items()}
             for row in chain.from_iterable(batch.to_pylist() for batch in batches):
                 yield None, [labels[key].get(row[key]) if key in labels else row[key] for key in schema.names]
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} cannot be read ({error}): save or download it again") from None
-
-
-def _is_class_label(feature: Any) -> bool:
-    return isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
 
 
 def _json(path: str, columns: Columns, encoding: str) -> Table:
@@ -143,7 +162,8 @@ def _json(path: str, columns: Columns, encoding: str) -> Table:
 
     with open_text(path, encoding) as file:
         top = list(islice(filter(str.strip, file), 2))
-        if len(top) == 2 and re.fullmatch(r"\{.*\}", top[0].strip()):
+        is_lines = len(top) == 2 or Path(path).suffix.lower() in (".jsonl", ".ndjson")
+        if is_lines and re.fullmatch(r"\{.*\}", top[0].strip()):
             return _keyed(path, lines)
         file.seek(0)
         records = _records(parse_json(file.read(), path), columns)
@@ -163,7 +183,8 @@ def _records(document: Any, columns: Columns) -> list[Any]:
         labels = dict.fromkeys(chain.from_iterable(values))
         return [{name: column.get(label) for name, column in document.items()} for label in labels]
     if columns.are_in(list(document)):
-        if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        is_columns = all(isinstance(value, list) and len(value) == len(values[0]) for value in values)
+        if is_columns and not any(map(is_conversation, values)):
             return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
         return [document]
     lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]

@@ -77,6 +77,8 @@ def open_text(path: str, encoding: str) -> Iterator[TextIO]:
 def parse_json(text: str, path: str, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
+    except RecursionError:
+        raise UserError(f"{path}, from line {first_line}: its JSON is nested over 1,000 deep: flatten it") from None
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise UserError(f"{path}, line {line}, column {error.colno}: not valid JSON ({error.msg}): fix it") from None

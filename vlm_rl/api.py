@@ -78,7 +78,7 @@ class Model:
                 f"the prompt has {len(tokens)} tokens, and the model takes {family.context_length}: shorten it"
             )
         [[completion]] = self._engine.generate([Request(tokens, [Fork(seed, min(max_new_tokens, room))])], sampling)
-        return family.chat.decode([token for token in completion.token_ids if token not in family.stop_ids]).strip()
+        return family.chat.reply_text([token for token in completion.token_ids if token not in family.stop_ids])
 
 
 def _settings(overrides: Sequence[str]) -> "Settings":

@@ -22,6 +22,8 @@ def evaluate(settings: Settings) -> float | None:
     """Evaluate on `data.val`, into `settings.output_dir`. Returns the mean reward."""
     if settings.eval.replies and settings.eval.baseline not in (None, "none"):
         raise UserError("eval.replies is scored with no model loaded: leave out eval.baseline")
+    if settings.eval.replies and settings.data.val_sets:
+        raise UserError("eval.replies are replies to the rows of data.val alone: leave out data.val_sets")
     if settings.eval.num_episodes == 0 and not settings.eval.replies:
         raise UserError("eval.num_episodes=0 switches evaluation off: give a count, or -1 for every row")
     warn_of_one_process(settings)
@@ -63,16 +65,17 @@ def _evaluate_models(
         loaders.append(
             build.open_for_sampling(replace(limits, path=str(settings.eval.baseline), revision=None), "eval.baseline")
         )
-    elif settings.eval.baseline is None and loader.checkpoint:
+    elif settings.eval.baseline is None and (loader.checkpoint or loader.adapter):
         loaders.append(build.open_for_sampling(replace(limits, path=source.base, revision=source.revision)))
     for one in loaders:
-        build.checked_sampler(settings, tasks, dataset, one)
+        for own in (dataset, *tasks.val_sets.values()):
+            build.checked_sampler(settings, tasks, own, one)
 
     views = build.ViewLoader(settings, loader.family) if settings.algorithm.teacher else None
     teacher = views.load(build.TEACHER) if views else None
 
     def run(one: build.ModelLoader) -> Evaluation:
-        evaluator = tasks.evaluator(dataset, build.task_check(tasks, one))
+        evaluator = build.build_evaluator(tasks, dataset, one)
         with build.sampling_engine(one, settings) as (policy, engine):
             return build.build_evaluate(settings, tasks, evaluator, policy, engine, teacher)(with_control=one is loader)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_rl.errors import UserError, exit_on_user_error
+from vlm_rl.models.adapters import base_of, is_adapter_folder
 from vlm_rl.models.trained import ModelSource, find_checkpoint
 from vlm_rl.settings import ModelSettings
 
@@ -18,11 +19,15 @@ _PROCESSOR_FILES = ["*token*.json", "*processor*.json", "chat_template*", "vocab
 def export(run_or_checkpoint: str | Path, out: str | Path, adapter: bool = False, dtype: str | None = None) -> Path:
     """LoRA is merged, unless `adapter` asks for it alone. `dtype` defaults to the one that the run trained in."""
     checkpoint, out = find_checkpoint(run_or_checkpoint), Path(out).expanduser().resolve()
+    is_adapter = checkpoint is None and is_adapter_folder(Path(run_or_checkpoint).expanduser())
+    checkpoint = Path(run_or_checkpoint).expanduser().resolve() if is_adapter else checkpoint
+    if is_adapter and adapter:
+        raise UserError(f"{run_or_checkpoint} is an adapter already: leave out --adapter to merge it")
     if checkpoint is None:
         raise UserError(f"{run_or_checkpoint} holds no checkpoint: give a run's folder, or its checkpoints/step_N")
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"--out {out} is not empty: name a new folder")
-    source = ModelSource.read(checkpoint)
+    source = ModelSource(*base_of(checkpoint)) if is_adapter else ModelSource.read(checkpoint)
     if adapter:
         _check_adapter_is_all(checkpoint, source)
 
@@ -34,7 +39,11 @@ def export(run_or_checkpoint: str | Path, out: str | Path, adapter: bool = False
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
         partial = Path(scratch, "model")
         model.save_pretrained(partial)
-        _write_processor(source, loader.family.image_processor, partial)
+        base = _base_folder(source)
+        _write_processor(base, source, loader.family.image_processor, partial)
+        if not adapter:
+            _write_config(base, loader.dtype, partial)
+        _write_stop_tokens(base, loader.family, partial)
         if out.exists():  # it may be the working folder, or a mount point
             for path in sorted(partial.iterdir(), key=lambda path: path.name.endswith("config.json")):
                 shutil.move(path, out)
@@ -55,13 +64,35 @@ def _check_adapter_is_all(checkpoint: Path, source: ModelSource) -> None:
         raise UserError(f"{checkpoint} also changes {others[0]}, which an adapter would lose: leave out --adapter")
 
 
-def _write_processor(source: ModelSource, image_processor: Any, folder: Path) -> None:
-    """The base model's own files, with the image sizes that the run trained on."""
+def _base_folder(source: ModelSource) -> Path:
     from huggingface_hub import snapshot_download
 
-    base = Path(source.base)
-    if not base.is_dir():
-        base = Path(snapshot_download(source.base, revision=source.revision, allow_patterns=_PROCESSOR_FILES))
+    if Path(source.base).is_dir():
+        return Path(source.base)
+    files = [*_PROCESSOR_FILES, "config.json", "generation_config.json"]
+    return Path(snapshot_download(source.base, revision=source.revision, allow_patterns=files))
+
+
+def _write_config(base: Path, dtype: str, folder: Path) -> None:
+    """The base's own. The layout that transformers 5 writes is not read by 4.57, which serving stacks pin."""
+    config = json.loads((base / "config.json").read_bytes())
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        section.update({key: dtype for key in ("torch_dtype", "dtype") if key in section})
+    config.update({} if "dtype" in config else {"torch_dtype": dtype})
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _write_stop_tokens(base: Path, family: Any, folder: Path) -> None:
+    """Training stops where the template ends a turn, which the base's own generation config may not name."""
+    path = folder / "generation_config.json"
+    stored = next((json.loads(one.read_bytes()) for one in (base / path.name, path) if one.exists()), {})
+    stored.pop("_from_model_config", None)  # or transformers may take the config's ids instead
+    stop_ids = sorted(family.stop_ids, key=lambda id_: (id_ != family.end_of_turn_id, id_))
+    path.write_text(json.dumps(stored | {"eos_token_id": stop_ids}, indent=2))
+
+
+def _write_processor(base: Path, source: ModelSource, image_processor: Any, folder: Path) -> None:
+    """The base model's own files, with the image sizes that the run trained on."""
     for path in (path for pattern in _PROCESSOR_FILES for path in base.glob(pattern)):
         shutil.copyfile(path, folder / path.name)
 
@@ -80,7 +111,9 @@ def _write_processor(source: ModelSource, image_processor: Any, folder: Path) ->
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m vlm_rl.export", description=__doc__)
     parser.add_argument(
-        "source", metavar="RUN_OR_CHECKPOINT", help="a checkpoint, or a run's folder for its newest one"
+        "source",
+        metavar="RUN_OR_CHECKPOINT",
+        help="a checkpoint, a run's folder for its newest one, or an adapter to merge",
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone, for peft, unmerged")

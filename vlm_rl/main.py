@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import math
 import os
 from contextlib import nullcontext
 from dataclasses import asdict, replace
@@ -48,20 +49,29 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     from vlm_rl.tracking import Log, RunLog, check_run_format, write_provenance
     from vlm_rl.tracking.user_code import keep_code
 
-    folder, total_steps = Path(str(settings.output_dir)), settings.trainer.total_steps
+    folder = Path(str(settings.output_dir))
     check_run_format(folder)
     if not checkpoints_in(folder):
         refuse_to_replace(settings, folder)
     tasks = Tasks(settings)
     train_set = tasks.open("train")
     val_set = tasks.open("val") if settings.eval.num_episodes else None
+    further_sets = tasks.val_sets.values()
+    if epochs := settings.trainer.epochs:
+        steps = math.ceil(round(epochs * len(train_set) / settings.trainer.groups_per_batch, 6))
+        settings = replace(settings, trainer=replace(settings.trainer, total_steps=max(steps, 1)))
+        log.info(
+            f"trainer.epochs={epochs:g} makes {settings.trainer.total_steps:,} steps, in place of trainer.total_steps"
+        )
+    total_steps = settings.trainer.total_steps
 
     from vlm_rl.job.build import build_trainer, open_model
 
     loader = open_model(replace(settings.model, path=start_of(folder, settings.model.path)))
     trainer = build_trainer(settings, tasks, train_set, val_set, loader)
     if broadcast(trainer.step == total_steps and (folder / "summary.json").exists()):
-        log.warning(f"{folder} has finished its {total_steps} steps: raise trainer.total_steps, or change output_dir")
+        key = "trainer.epochs" if epochs else "trainer.total_steps"
+        log.warning(f"{folder} has finished its {total_steps} steps: raise {key}, or change output_dir")
         return json.loads((folder / "summary.json").read_bytes())["final_reward"]
     if rank():
         trainer.run(Log())
@@ -72,7 +82,11 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
         keep_start(folder, loader.checkpoint)
     write_settings(settings, folder)
     keep_code(settings, folder, trainer.step)
-    data = {dataset.key: tasks.provenance_of(dataset) for dataset in (train_set, val_set) if dataset is not None}
+    data = {
+        dataset.key: tasks.provenance_of(dataset)
+        for dataset in (train_set, val_set, *further_sets)
+        if dataset is not None
+    }
     write_provenance(folder, {"path": settings.model.path, **asdict(loader.source)}, data)
     if go_on:
         log.info(f"To resume after an interruption: {go_on}")

@@ -34,6 +34,8 @@ class Row:
     ground_truth: Any = None
     data_source: str = ""
     extra_info: Mapping[str, Any] = field(default_factory=dict)
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as stored; images as None
+    system_prompt: str = ""  # the config's, which opens `messages`, and any env's own prompt too
 
     @property
     def images(self) -> tuple[Image, ...]:
@@ -65,6 +67,8 @@ class Task:
     stage: Stage = Stage()
     seed: int = 0
     evaluation: bool = False  # training-only reward terms are left out
+    progress: tuple[int, int] = field(default=(0, 0), compare=False)  # in training: steps finished, and in all
+    in_group: bool = field(default=False, compare=False)  # rewards that take a whole group wait until it has ended
 
 
 @dataclass(frozen=True, slots=True)

@@ -96,7 +96,7 @@ def test_labels_are_passed_on_as_stored(tmp_path):
 
 def test_a_wrong_key_lists_the_columns(tmp_path):
     path = foreign_file(tmp_path / "a.parquet", prompt=["q"], scan=[A])
-    with pytest.raises(UserError, match=r"no column 'images': set data\.image_key to one of prompt, scan"):
+    with pytest.raises(UserError, match=r"scan would never be shown to the model: set data\.image_key=scan"):
         open_dataset(path)
     with pytest.raises(UserError, match=r"no column 'problem': set data\.prompt_key to one of prompt, scan"):
         open_dataset(path, prompt_key="problem")
@@ -107,7 +107,8 @@ def test_one_files_images_under_another_name_are_not_dropped(tmp_path):
     foreign_file(tmp_path / "a.parquet", prompt=["q"], images=[[A]])
     foreign_file(tmp_path / "b.parquet", prompt=["q"], image=[A])
     with pytest.raises(UserError, match=r"b\.parquet has no column 'images'"):
-        open_dataset(tmp_path)
+        open_dataset(tmp_path, image_key="images")
+    assert [len(row.images) for row in open_dataset(tmp_path).rows(range(2))] == [1, 1]
 
 
 def test_a_source_is_a_file_folder_glob_or_list(tmp_path):

@@ -214,3 +214,74 @@ def test_a_quoted_marker_stays_text_and_extra_columns_are_carried(tmp_path):
     row = Dataset(str(tmp_path / "out"), DataSettings(), "data.train").row(0)
     assert row.messages[0].content[1:] == ("What does <image> mean?",)
     assert infos(tmp_path / "out/train.parquet", "level") == ["2"]
+
+
+@pytest.mark.parametrize("name", ["t.json", "t.jsonl"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {
+            "image": "a.jpg",
+            "conversations": [{"from": "human", "value": "<image>\nHue?"}, {"from": "gpt", "value": "red"}],
+        },
+        {
+            "images": ["a.jpg", "b.jpg"],
+            "messages": [{"role": "user", "content": "Hue?<image><image>"}, {"role": "assistant", "content": "red"}],
+        },
+        {"images": ["a.jpg"], "messages": [{"role": "user", "content": [{"text": "Hue?"}]}], "solution": "red"},
+        {"images": ["a.jpg"], "system": "Be brief.", "query": "<image>Hue?", "response": "red"},
+    ],
+)
+def test_a_conversation_is_a_question_and_its_label(tmp_path, name, row):
+    run(table, save(tmp_path / name, json.dumps([row] if name == "t.json" else row)), tmp_path / "out", "--env", "vqa")
+    read = Dataset(str(tmp_path / "out"), DataSettings(), "data.train").row(0)
+    texts = [part for message in read.messages for part in message.content if isinstance(part, str)]
+    assert (texts, read.ground_truth) == (["Be brief."] * ("system" in row) + ["Hue?"], "red")
+
+
+def test_a_workbooks_answers_are_read_as_shown(tmp_path, capsys):
+    book = openpyxl.Workbook()
+    book.active.append(["image", "question", "answer"])
+    for value, kind in [
+        (0.5, "0%"),
+        (7, "000"),
+        (4.5, '"$"#,##0.00'),
+        (1234, "#,##0"),
+        (3, "General"),
+        (0.75, "# ?/?"),
+    ]:
+        book.save(tmp_path / "simple.xlsx")
+        book.active.append(["a.jpg", "How much?", value])
+        book.active.cell(book.active.max_row, 3).number_format = kind
+    book.save(tmp_path / "t.xlsx")
+    run(table, tmp_path / "simple.xlsx", tmp_path / "out", "--env", "vqa")
+    assert truths(tmp_path / "out/train.parquet") == ["50%", "007", "$4.50", "1,234", "3"]
+    assert "0.75 in the number format # ?/?" in refusal(
+        capsys, table, tmp_path / "t.xlsx", tmp_path / "b", "--env", "vqa"
+    )
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [(['"Stop" sign', "b"], None), (['"open', '12"'], None), (['"two\nlines"', '"a ""b"""'], ["two\nlines", 'a "b"'])],
+)
+def test_quotes_in_a_tsv_are_text_unless_they_quote(tmp_path, cells, expected):
+    content = "image\tquestion\tanswer\n" + "".join(f"a.jpg\tWhat?\t{cell}\n" for cell in cells)
+    run(table, save(tmp_path / "t.tsv", content), tmp_path / "out", "--env", "vqa")
+    assert truths(tmp_path / "out/train.parquet") == (expected or cells)
+
+
+def test_a_placeholder_is_no_place(tmp_path):
+    run(table, save(tmp_path / "t.csv", "image,country,region,city\na.jpg,TH,Not specified,Nan\n"), tmp_path / "out")
+    assert [labels(tmp_path / "out")[0][key] for key in ("region", "city")] == [None, "Nan"]
+
+
+def test_input_past_any_real_size_is_refused_with_its_limit(tmp_path, capsys):
+    huge = save(tmp_path / "t.csv", f"image,question,answer\na.jpg,{'x' * 2_000_000},1\n")
+    assert "row 0 (line 2): a cell holds 2,000,000" in refusal(capsys, table, huge, tmp_path / "out", "--env", "vqa")
+    assert "nested over 1,000 deep" in refusal(
+        capsys, table, save(tmp_path / "t.json", "[" * 100_000), tmp_path / "out"
+    )
+    Image.new("1", (17_000, 17_000)).save(tmp_path / "vast.png")
+    vast = save(tmp_path / "vast.csv", "image,country\nvast.png,FR\n")
+    assert "more than 210,000,000 pixels" in refusal(capsys, table, vast, tmp_path / "out")

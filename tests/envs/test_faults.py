@@ -4,6 +4,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import wait
+from contextlib import suppress
 
 import pyarrow.parquet as pq
 import pytest
@@ -89,9 +90,16 @@ def test_an_endless_loop_is_stopped_and_could_not_keep_the_process_alive():
     assert spinners[-1].daemon and not spinners[-1].is_alive()
 
 
-def test_a_reward_that_needs_the_main_thread_is_told_how_to_get_it():
-    assert "+env.call_timeout=null" in step(env_with("do_as_told"), "signal").info["error"]
-    assert step(env_with("do_as_told", call_timeout=None), "signal").reward == 1
+def test_an_env_that_needs_the_main_thread_is_told_how_to_get_it():
+    class Alarmed(BaseEnv):
+        def step(self, state, reply):
+            with suppress(ValueError):
+                return state, (), do_as_told(reply, state), True, {}
+            return state, (), 0.0, True, {}
+
+    assert "+env.call_timeout=null" in step(env := Alarmed(), "signal").info["error"]
+    env.call_timeout = None
+    assert step(env, "signal").reward == step(env_with("do_as_told"), "signal").reward == 1
 
 
 def test_mistakes_in_setting_up_are_named():

@@ -26,6 +26,7 @@ def check(settings: Settings) -> None:
     tasks = Tasks(settings)
     with_val = settings.eval.num_episodes or (settings.data.val and DRAWN not in str(settings.data.val))
     datasets = [tasks.open(split) for split in (("train", "val") if with_val else ("train",))]
+    datasets += tasks.val_sets.values()
 
     from vlm_rl.check.hardware import describe_memory
     from vlm_rl.check.survey import Survey

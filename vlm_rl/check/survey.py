@@ -6,7 +6,6 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 
 import numpy as np
 from tqdm import tqdm
@@ -16,9 +15,9 @@ from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Router
 from vlm_rl.data.sampler import TaskSampler
 from vlm_rl.envs.rewards import NO_REWARD
-from vlm_rl.envs.stepping import reset_env
 from vlm_rl.errors import BadRow
 from vlm_rl.job.build import check_stages, task_check
+from vlm_rl.job.first_prompt import describe_prompt
 from vlm_rl.job.tasks import Tasks
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.settings import DataSettings, Settings
@@ -28,7 +27,6 @@ from vlm_rl.types import Row, Stage, Task
 _LISTED_IN_FULL = 50  # rows
 _LISTED_OF_A_KIND = 3
 _PARTICULARS = re.compile(r"""^.*? row \d+: |'[^']*'|"[^"]*"|\d+""")
-_PROMPT_CHARACTERS = 2000
 
 
 class Survey:
@@ -106,7 +104,7 @@ class Survey:
         if self._training and not self._example:
             self._example = self._rendered(task)
         rewards = self._envs[task.env].rewards
-        if NO_REWARD in rewards or rewards.scores_groups:  # one answer alone shows nothing
+        if NO_REWARD in rewards or rewards.compares_replies(task.evaluation):  # one answer alone shows nothing
             return
         answers = self._answers.setdefault(task.env, TrueAnswers(self._envs[task.env], self._family))
         if complaint := answers.score(task):
@@ -115,18 +113,7 @@ class Survey:
     def _rendered(self, task: Task) -> str:
         if stages := self._settings.curriculum.stages:
             task = replace(task, stage=Stage(0, stages[0].name, stages[0].params))
-        prompt = self._family.render(reset_env(self._envs[task.env], task)[1])
-        decode, text = self._family.chat.tokenizer.decode, ""
-        for is_image, run in groupby(prompt.token_ids, self._family.image_token_id.__eq__):
-            ids = list(run)
-            text += f"[{len(ids)} x {decode(ids[:1])}]" if is_image else decode(ids)
-        if len(text) > _PROMPT_CHARACTERS:
-            text = f"{text[: _PROMPT_CHARACTERS // 2]} [...] {text[-_PROMPT_CHARACTERS // 2 :]}"
-        images = "".join(
-            f"; a {one.image.width} x {one.image.height} image is {one.num_tokens}" for one in prompt.images
-        )
-        lines = "".join(f"\n    | {line}" for line in text.split("\n"))
-        return f"  row {task.row.index} as the model reads it ({len(prompt)} tokens{images}):{lines}"
+        return describe_prompt(self._envs[task.env], task, self._family)
 
 
 def _spread(lengths: Sequence[int]) -> str:

@@ -185,7 +185,13 @@ def _unknown_key(key: str) -> str:
     if key.startswith("env."):
         return f"{key} is not a key of this env's config: --cfg job shows its keys, and +{key}=... adds a new one"
     if key.startswith(
-        ("algorithm.loss_options.", "algorithm.advantage_options.", "algorithm.views.", "trainer.callbacks.")
+        (
+            "algorithm.loss_options.",
+            "algorithm.advantage_options.",
+            "algorithm.views.",
+            "data.val_sets.",
+            "trainer.callbacks.",
+        )
     ):
         return f"{key} is added with a plus sign: +{key}=..."
     known = [name for name, _ in dotted_items(asdict(Settings()), "")]

@@ -78,11 +78,15 @@ def validate_training(settings: Settings) -> None:
             settings.trainer.eval_interval > 0 and settings.eval.num_episodes == 0,
             "eval.num_episodes=0 switches evaluation off: set trainer.eval_interval=0 too",
         ),
+        (
+            bool(settings.data.val_sets) and settings.eval.num_episodes == 0,
+            "eval.num_episodes=0 switches evaluation off: leave out data.val_sets",
+        ),
     )
     gamma, tokens = settings.algorithm.gamma, settings.sampling.max_new_tokens
     if gamma is not None and not settings.algorithm.has_own_advantage and gamma**tokens < 0.01:
         log.warning(f"algorithm.gamma={gamma} makes the reward vanish over {tokens} tokens: use algorithm=ppo_long")
-    if settings.trainer.sft_steps >= settings.trainer.total_steps:
+    if not settings.trainer.epochs and settings.trainer.sft_steps >= settings.trainer.total_steps:
         log.warning(f"trainer.sft_steps={settings.trainer.sft_steps}, so every step is supervised and has no reward")
 
 

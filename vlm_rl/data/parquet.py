@@ -1,6 +1,7 @@
 """One parquet file, local or remote, read a row or a column at a time."""
 
 import hashlib
+import json
 import logging
 import os
 import shutil
@@ -61,9 +62,9 @@ _thread = threading.local()
 
 
 class ParquetFile:
-    """`row` gives `columns`, of those that the file has. It may be called from several threads."""
+    """`row` gives `columns`, of those that the file has; by default, all. It may be called from several threads."""
 
-    def __init__(self, filesystem: AbstractFileSystem, path: str, columns: list[str]) -> None:
+    def __init__(self, filesystem: AbstractFileSystem, path: str, columns: list[str] | None = None) -> None:
         self._filesystem, self._path = filesystem, path
         self._local = isinstance(filesystem, LocalFileSystem)
         self.name: str = path if self._local else filesystem.unstrip_protocol(path)
@@ -77,7 +78,7 @@ class ParquetFile:
         version = (self._metadata.metadata or {}).get(VERSION_KEY, b"0").decode()
         if not version.isdigit() or int(version) > FORMAT_VERSION:
             raise UserError(f"{self.name} has format version {version}, newer than {FORMAT_VERSION}: upgrade vlm_rl")
-        self._columns = [name for name in columns if name in self.schema.names]
+        self._columns = [name for name in columns or self.schema.names if name in self.schema.names]
         self.group_starts = _group_starts(self._metadata)
         self._copies: dict[int, tuple[pq.ParquetFile, list[int]] | None] = {}
 
@@ -112,23 +113,20 @@ class ParquetFile:
 
     def column_names(self) -> list[str]:
         """Dotted names of the columns and of the fields of struct columns."""
-        fields, names = list(self.schema), []
-        while fields:
-            field = fields.pop(0)
-            names.append(field.name)
-            if pa.types.is_struct(field.type):
-                fields[:0] = field.flatten()
-        return names
+        return dotted_names(self.schema)
+
+    def values(self, dotted_name: str) -> Iterator[Any]:
+        for array in self.column(dotted_name):
+            if pa.types.is_nested(array.type) or pa.types.is_null(array.type):
+                yield from array.to_pylist()
+            else:  # equal values share one object
+                encoded = array.dictionary_encode()
+                distinct = [*encoded.dictionary.to_pylist(), None]
+                yield from (distinct[code] for code in encoded.indices.cast(pa.int64()).fill_null(-1).to_pylist())
 
     def digest(self) -> bytes:
-        """Of the size, and of 64 kB at the start, the end and seven places between."""
         with self._reading(UserError, self.name), self._open("none") as source:
-            size = source.seek(0, 2)
-            digest = hashlib.sha256(str(size).encode())
-            for eighth in range(9):
-                source.seek(max(size - 2**16, 0) * eighth // 8)
-                digest.update(source.read(2**16))
-        return digest.digest()
+            return sampled_digest(source)
 
     def _open(self, cache_type: str = "readahead") -> Any:
         if self._local:
@@ -214,6 +212,32 @@ class ParquetFile:
                 writer.write_batch(batch)
         copy = pq.ParquetFile(file, pre_buffer=False)
         return copy, _group_starts(copy.metadata)
+
+
+def dotted_names(schema: pa.Schema) -> list[str]:
+    fields, names = list(schema), []
+    while fields:
+        field = fields.pop(0)
+        names.append(field.name)
+        if pa.types.is_struct(field.type):
+            fields[:0] = field.flatten()
+    return names
+
+
+def class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """`datasets` stores a ClassLabel as its number, and the names in the metadata."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    return {key: kind["names"] for key, kind in features.items() if isinstance(kind, dict) and "names" in kind}
+
+
+def sampled_digest(file: Any) -> bytes:
+    """Of the size, and of 64 kB at the start, the end and seven places between."""
+    size = file.seek(0, 2)
+    digest = hashlib.sha256(str(size).encode())
+    for eighth in range(9):
+        file.seek(max(size - 2**16, 0) * eighth // 8)
+        digest.update(file.read(2**16))
+    return digest.digest()
 
 
 def _record(rows: pa.Table | pa.RecordBatch, offset: int) -> dict[str, Any]:

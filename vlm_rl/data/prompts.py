@@ -1,19 +1,18 @@
 """A row's prompt and images, put together as messages."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from PIL.Image import Image
 
+from vlm_rl.data.conversations import as_turns
 from vlm_rl.data.references import unwrap
 from vlm_rl.errors import BadRow
 from vlm_rl.types import Message, Observation
 
 MARKER = "<image>"
 
-_STORED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:.*\]\s*""", re.DOTALL)
 _Part = str | dict[str, Any] | None  # text, an image that the prompt itself holds, or a marker
 
 
@@ -29,7 +28,7 @@ def _unescape(text: str) -> str:
 def build_messages(prompt: Any, images: Any, load: Callable[[Any], Image]) -> Observation:
     """Put `load(reference)` in place of each marker. With no markers, the images open the first user message."""
     references = images if isinstance(images, list) else [] if images is None else [images]
-    messages = _parse(prompt)
+    messages = [(turn["role"], _parts(turn["content"])) for turn in as_turns(prompt)]
     markers = sum(parts.count(None) for _, parts in messages)
     if markers == 0 and references:
         if all(role != "user" for role, _ in messages):
@@ -47,21 +46,6 @@ def build_messages(prompt: Any, images: Any, load: Callable[[Any], Image]) -> Ob
         Message(role, tuple(part if isinstance(part, str) else load(part or next(waiting)) for part in parts))
         for role, parts in messages
     )
-
-
-def _parse(prompt: Any) -> list[tuple[str, list[_Part]]]:
-    if isinstance(prompt, str) and _STORED_MESSAGES.fullmatch(prompt):
-        try:
-            prompt = json.loads(prompt)
-        except (ValueError, RecursionError):
-            raise BadRow(
-                f"the prompt {prompt!r:.60} is messages as text, but not JSON: store the list itself"
-            ) from None
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if not isinstance(prompt, list) or not all(isinstance(turn, Mapping) and turn.get("role") for turn in prompt):
-        raise BadRow(f"the prompt is {prompt!r:.60}: make it text, or a list of messages with a role and content")
-    return [(str(turn["role"]).lower(), _parts(turn.get("content"))) for turn in prompt]
 
 
 def _parts(content: Any) -> list[_Part]:

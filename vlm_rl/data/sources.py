@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import logging
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import PIL
@@ -11,14 +12,47 @@ from filelock import FileLock
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 
+from vlm_rl.data.arrow_files import ArrowFile, JsonFile, open_repository, open_saved
+from vlm_rl.data.parquet import ParquetFile
+from vlm_rl.data.prefetch import WORKERS
 from vlm_rl.data.writer import write_parquet
 from vlm_rl.errors import UserError
 from vlm_rl.utils.paths import cache_folder
 
 DRAWN = "drawn://"
 
+DataFile = ParquetFile | ArrowFile
+
+_PARQUET = re.compile(r"\.(parquet|pq)$", re.IGNORECASE)
+_JSON = re.compile(r"\.(jsonl?|ndjson)(\.(gz|bz2|xz))?$", re.IGNORECASE)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
 _PACKAGE = Path(__file__).resolve().parent.parent
 log = logging.getLogger(__name__)
+
+
+def open_files(source: str, key: str) -> list[DataFile]:
+    """Those of `find_files`, or a split of a `datasets` folder or a hub set, as in `owner/name@split`."""
+    location, split = source, None
+    if "://" not in source and not _local(source).exists() and (match := re.fullmatch(r"(.+)@([^/@]+)", source)):
+        location, split = match.groups()
+    folder = _local(location)
+    if (folder / "dataset_dict.json").is_file() or ((folder / "state.json").is_file() and any(folder.glob("*.arrow"))):
+        return [open_saved(str(folder), split, key)]
+    if split and folder.is_dir():
+        return [open_repository(str(folder), split, key, is_local=True)]
+    may_be_hub_id = _HUB_ID.fullmatch(location) and not (_JSON.search(location) or _PARQUET.search(location))
+    if may_be_hub_id and not folder.exists() and (split or not folder.parent.is_dir()):
+        return [open_repository(location, split, key, is_local=False)]
+    if split not in (None, "train") and folder.is_file():
+        raise UserError(f"{key}: {location} is one file, with no splits: leave out @{split}")
+    found = find_files(location, key)
+    with ThreadPoolExecutor(WORKERS) as pool:
+        parquet = pool.map(lambda file: ParquetFile(*file), [file for file in found if not _JSON.search(file[1])])
+        return [JsonFile(*file) if _JSON.search(file[1]) else next(parquet) for file in found]
+
+
+def _local(location: str) -> Path:
+    return Path(location).expanduser().absolute()
 
 
 def find_files(source: str, key: str) -> list[tuple[AbstractFileSystem, str]]:
@@ -37,7 +71,8 @@ def find_files(source: str, key: str) -> list[tuple[AbstractFileSystem, str]]:
     except Exception as error:  # each fsspec backend has its own errors
         raise UserError(f"{key}: cannot open {source} ({error}): check the address and credentials") from error
     if not paths:
-        raise UserError(f"{key}: there is no parquet file at {source}: give a parquet file, a folder or a glob")
+        fix = "give a file, a folder, a glob, or a hub id as owner/name@split"
+        raise UserError(f"{key}: there is no parquet file at {source}, nor JSON Lines: {fix}")
     splits = {match[1] for file in paths if (match := re.search(r"/(train|val|test)[^/]*$", file))}
     if len(splits) > 1:
         log.warning(f"{key}: {source} holds {' and '.join(sorted(splits))} files, and all are used")
@@ -47,11 +82,9 @@ def find_files(source: str, key: str) -> list[tuple[AbstractFileSystem, str]]:
 def _inside(filesystem: AbstractFileSystem, path: str) -> list[str]:
     if not filesystem.isdir(path):
         return [] if path.rpartition("/")[2].startswith((".", "_")) else [path]
-    return sorted(
-        file
-        for file in filesystem.find(path)
-        if file.lower().endswith((".parquet", ".pq")) and not re.search(r"(^|/)[._]", file.removeprefix(path))
-    )
+    files = sorted(file for file in filesystem.find(path) if not re.search(r"(^|/)[._]", file.removeprefix(path)))
+    lines = [file for file in files if _JSON.search(file) and ".json" not in Path(file.lower()).suffixes]
+    return list(filter(_PARQUET.search, files)) or lines
 
 
 def _drawn_file(source: str, key: str) -> Path:

@@ -25,6 +25,17 @@ def boxed_answer(text: str) -> str | None:
     return None
 
 
+def without_unfinished_thinking(text: str) -> str:
+    """A thought that was cut off holds no answer."""
+    done, tag, rest = text.rpartition("</think>")
+    return done + tag + rest.partition("<think>")[0]
+
+
+def untagged(label: str) -> str:
+    """Some sets store a label as the ideal reply, with its tags or box."""
+    return final_answer(label) if re.search(r"<answer>|</think>|\\boxed", label) else label
+
+
 def final_answer(text: str) -> str:
     """A reply without its thinking, answer tags, box, emphasis, or anything up to its last "Answer:" label."""
     text = text.rpartition("</think>")[2].partition("<think>")[0]
@@ -36,10 +47,12 @@ def final_answer(text: str) -> str:
 
 
 def reference_texts(ground_truth: Any) -> list[str]:
-    """The texts in a label: one text or number, a list of them, or such a list as JSON."""
+    """The texts in a label: one text or number, a list of them, or a list of texts as JSON."""
     if isinstance(ground_truth, str) and ground_truth.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
-            ground_truth = json.loads(ground_truth)
+            items = json.loads(ground_truth)
+            if all(isinstance(item, str | None) for item in items):  # [-3, 6] is an interval, and not two answers
+                ground_truth = items
     values = ground_truth if isinstance(ground_truth, list | tuple) else [ground_truth]
     texts = [text for value in values if (text := _as_text(value))]
     if not texts:
@@ -56,4 +69,4 @@ def _as_text(value: Any) -> str:
         return str(int(value))
     if not isinstance(value, str | int | float):
         raise BadRow(f"reward_model.ground_truth holds {value!r:.100}: give the answer as text, or a list of texts")
-    return str(value).strip()
+    return untagged(str(value).strip())

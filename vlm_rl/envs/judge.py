@@ -11,6 +11,7 @@ from typing import Any
 import httpx
 from PIL.Image import Image
 
+from vlm_rl.envs.answers import without_unfinished_thinking
 from vlm_rl.envs.options import require_number, require_text
 from vlm_rl.errors import UserError
 from vlm_rl.types import Reply, Task
@@ -91,7 +92,7 @@ class Judge:
 
     def _request_body(self, reply: Reply, task: Task) -> dict[str, Any]:
         prompt = "\n".join(part for message in task.row.messages for part in message.content if isinstance(part, str))
-        case = {"prompt": prompt, "reference": task.row.ground_truth, "reply": reply.text}
+        case = {"prompt": prompt, "reference": task.row.ground_truth, "reply": without_unfinished_thinking(reply.text)}
         content = [
             *({"type": "image_url", "image_url": {"url": _data_url(image)}} for image in task.row.images),
             {"type": "text", "text": json.dumps(case, ensure_ascii=False, default=str)},

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from vlm_rl.envs.base import BaseEnv, as_observation
 from vlm_rl.errors import UserError
-from vlm_rl.types import Group, Observation, Reply, Task, Transition
+from vlm_rl.types import Group, Message, Observation, Reply, Task, Transition, text_of
+from vlm_rl.utils.alarms import watching_for_alarms
 from vlm_rl.utils.background import in_background
 from vlm_rl.utils.targets import describe_error
 
@@ -32,11 +33,14 @@ class FailedReset:
         return self, as_observation("The env failed to reset.")
 
 
-def reset_env(env: BaseEnv, task: Task) -> tuple[Any, Observation]:
-    """`env.reset` with its observation as messages. If it raises or hangs, the state is a `FailedReset`."""
+def reset_env(env: BaseEnv, task: Task, in_group: bool = False) -> tuple[Any, Observation]:
+    """`env.reset` with its observation as messages. If it raises or hangs, the state is a `FailedReset`.
+
+    With `in_group`, the caller promises to call `score_group` once the episodes have ended.
+    """
     try:
-        state, observation = within_limit(env, lambda: env.reset(task))
-        return state, as_observation(observation)
+        state, observation = within_limit(env, lambda: env.reset(replace(task, in_group=True) if in_group else task))
+        return state, _with_system_prompt(as_observation(observation), task.row.system_prompt)
     except (Exception, SystemExit) as error:
         return FailedReset(_with_hint(_reason_or_raise(env, "reset", error))).opening
 
@@ -94,7 +98,11 @@ def within_limit(env: BaseEnv, call: Callable[[], Result]) -> Result:
         threads.append(current_thread())
         if cuda and gpu:  # on a new thread, "cuda" would mean the first GPU and not this rank's
             cuda.set_device(gpu)
-        return call()
+        with watching_for_alarms() as attempts:
+            result = call()
+        if attempts:  # it swallowed the error, so its result is not to be trusted
+            raise ValueError("it sets an alarm signal, which only the main thread can")
+        return result
 
     future = in_background(run)
     if wait([future], env.call_timeout).done:
@@ -106,6 +114,12 @@ def within_limit(env: BaseEnv, call: Callable[[], Result]) -> Result:
     message = f"no answer within {env.call_timeout:g} s; if it needs longer, raise +env.call_timeout"
     log.warning(f"{type(env).__name__}: {message}")
     raise TimeoutError(message)
+
+
+def _with_system_prompt(messages: Observation, text: str) -> Observation:
+    """An env that writes its own prompt gets `data.system_prompt` too."""
+    has_it = not text or any(message.role == "system" and text in text_of((message,)) for message in messages)
+    return messages if has_it else (Message("system", (text,)), *messages)
 
 
 def _reason_or_raise(env: BaseEnv, method: str, error: BaseException) -> str:

@@ -70,16 +70,29 @@ class Evaluator:
         self._gather, self._peers, self._batch_rows = gather or (lambda own: [own]), peers, batch_rows
         self._constants = ConstantAnswers(envs, self._played_tasks, settings.constant_answers, peers)
         _check_fields(dataset, settings.breakdowns or [], peers)
+        self.others: Mapping[str, Evaluator] = {}  # of further sets, whose results go under their names
         self._reported: set[int] = set()
         self._outage = OutageWatch()
         self._indices: Sequence[int] = range(len(dataset))
         if 0 <= (count := settings.num_episodes) < len(dataset):
             self._indices = sorted(random.Random(derive_seed(seed, "eval")).sample(self._indices, count))
         elif count > len(dataset) and not settings.replies:
-            notify(f"eval.num_episodes={count}, but data.val has {len(dataset)} rows: each is played once")
+            notify(f"eval.num_episodes={count}, but {dataset.key} has {len(dataset)} rows: each is played once")
 
     def run(self, play: Play, shuffled_images: bool = False) -> Evaluation:
         """`play` gives a group for each task, in order: of one episode, unless it is given a `group_size`."""
+        evaluation = self._run(play, shuffled_images)
+        for name, other in self.others.items():
+            evaluation.others[name] = (
+                replace(evaluation, results=dict(evaluation.results), others={})
+                if other is self
+                else other._run(play, shuffled_images)
+            )
+        if self.others:
+            evaluation.results["val_sets"] = {name: own.results for name, own in evaluation.others.items()}
+        return evaluation
+
+    def _run(self, play: Play, shuffled_images: bool) -> Evaluation:
         shuffled_images = shuffled_images or self._settings.always_shuffle
         if self._settings.samples_per_row > 1:
             play = partial(play, group_size=self._settings.samples_per_row)
@@ -96,7 +109,7 @@ class Evaluator:
         evaluation.results["skipped_rows"] = len(self._indices) - len(groups)
         with self._peers.shared_errors():
             if self._indices and not groups:
-                raise UserError("every row chosen from data.val is bad: fix the rows named above")
+                raise UserError(f"every row chosen from {self._dataset.key} is bad: fix the rows named above")
         if shuffled_images and (control := self._play_control(play, shown)):
             evaluation.control, evaluation.results["shuffled_images"] = control, control.results
         return self._judged(evaluation, groups)

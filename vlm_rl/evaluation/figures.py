@@ -70,7 +70,7 @@ def without_images_and_tokens(group: Group) -> Group:
             for turn in episode.turns
         ]
         episodes.append(replace(episode, turns=turns))
-    return Group(replace(group.task, row=replace(group.task.row, messages=())), Prompt(), episodes)
+    return Group(replace(group.task, row=replace(group.task.row, messages=(), fields={})), Prompt(), episodes)
 
 
 def _summarized(env: BaseEnv, groups: Sequence[Group]) -> Record:

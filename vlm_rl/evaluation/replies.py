@@ -22,7 +22,7 @@ class Line(NamedTuple):
 
 def replay(env: BaseEnv, task: Task, replies: Sequence[str], as_reply: Callable[[str], Reply] = Reply) -> Group:
     episode = Episode(stop_reason="turns")
-    state, observation = reset_env(env, task)
+    state, observation = reset_env(env, task, in_group=True)
     prompt_text, observed = text_of(observation), ""
     sizes: tuple[tuple[int, int], ...] = ()  # with no model to resize them, the images' own
     for text in replies:

@@ -3,8 +3,9 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,10 @@ from vlm_rl.data.curriculum import Curriculum
 from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Router
 from vlm_rl.data.sampler import TaskSampler
-from vlm_rl.errors import UserError
+from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation import Evaluation, Evaluator
 from vlm_rl.evaluation.teacher import with_kl
+from vlm_rl.job.first_prompt import describe_prompt
 from vlm_rl.job.tasks import TaskCheck, Tasks
 from vlm_rl.job.views import ViewLoader
 from vlm_rl.loop.callbacks import Callbacks
@@ -40,8 +42,8 @@ from vlm_rl.rollout.episodes import Rollout
 from vlm_rl.settings import LoraSettings, ModelSettings, Settings
 from vlm_rl.settings.algorithm import TEACHER, AlgorithmSettings
 from vlm_rl.trainer import Evaluate, Trainer
-from vlm_rl.types import Group, Stage, Task
-from vlm_rl.utils.collectives import ALONE, Peers, shared_errors, world, world_size
+from vlm_rl.types import Group, Row, Stage, Task
+from vlm_rl.utils.collectives import ALONE, Peers, rank, shared_errors, world, world_size
 from vlm_rl.utils.seeds import derive_seed
 from vlm_rl.utils.signals import heed_stop_request
 
@@ -139,6 +141,15 @@ def check_stages(settings: Settings, sampler: TaskSampler, peers: Peers = ALONE)
         sampler.check_stage(Stage(index, stage.name, stage.params), peers)
 
 
+def build_evaluator(
+    tasks: Tasks, val: Dataset, loader: ModelLoader, peers: Peers = ALONE, batch_rows: int = 0
+) -> Evaluator:
+    of = partial(tasks.evaluator, check=task_check(tasks, loader), peers=peers, batch_rows=batch_rows)
+    evaluator = of(val)
+    evaluator.others = {name: evaluator if one.name == val.name else of(one) for name, one in tasks.val_sets.items()}
+    return evaluator
+
+
 def build_evaluate(
     settings: Settings, tasks: Tasks, evaluator: Evaluator, policy: Policy, engine: Engine, teacher: View | None = None
 ) -> Evaluate:
@@ -176,8 +187,11 @@ def build_trainer(
     with shared_errors():
         algorithm, view_loader, callbacks = load_hooks(settings, loader, len(tasks.envs) > 1)
     sampler = checked_sampler(settings, tasks, train, loader, world())
-    if val is not None:
-        checked_sampler(settings, tasks, val, loader, world())
+    further = tasks.val_sets if val is not None else {}
+    for dataset in (val, *further.values()) if val is not None else ():
+        checked_sampler(settings, tasks, dataset, loader, world())
+    with shared_errors():
+        _show_first_prompt(settings, tasks, train, sampler, loader)
     identity = _identity(settings, tasks.provenance_of(train), loader)
     checkpoints = Checkpoints(run, loader.source, identity, settings.trainer.keep_checkpoints)
     check_shared(run)
@@ -190,8 +204,7 @@ def build_trainer(
 
     evaluator = None
     if val is not None:
-        batch_rows = _rows_that_fill_a_rank(settings, loader.device)
-        evaluator = tasks.evaluator(val, task_check(tasks, loader), peers=world(), batch_rows=batch_rows)
+        evaluator = build_evaluator(tasks, val, loader, world(), _rows_that_fill_a_rank(settings, loader.device))
     backend = build_backend(loader, settings, algorithm.needs)
     with shared_errors():
         views = view_loader.load_all(backend)
@@ -219,6 +232,17 @@ def build_trainer(
     return trainer
 
 
+def _show_first_prompt(
+    settings: Settings, tasks: Tasks, train: Dataset, sampler: TaskSampler, loader: ModelLoader
+) -> None:
+    if rank() == 0 and isinstance(row := train.row_or_fault(0, pixels=False), Row):
+        stage = Curriculum(settings.curriculum).stage(0)
+        task = Task(row, sampler.router.env_of(0), stage, settings.seed)
+        with suppress(BadRow):  # it is one to skip
+            task_check(tasks, loader)(task)
+            log.info(describe_prompt(tasks.envs[task.env], task, loader.family))
+
+
 def _rows_that_fill_a_rank(settings: Settings, device: torch.device) -> int:
     """As many as it has in a training step; on a GPU, as many replies."""
     rows = settings.trainer.groups_per_batch / world_size()
@@ -236,7 +260,7 @@ def _with_correction(settings: Settings) -> AlgorithmSettings:
 def _identity(settings: Settings, train: dict[str, Any], loader: ModelLoader) -> dict[str, Any]:
     """What may not change on resuming. `train` is the training data's provenance."""
     return {
-        "model.path": origin_of(loader.checkpoint) if loader.checkpoint else loader.source.base,
+        "model.path": origin_of(loader.checkpoint) if loader.checkpoint else loader.adapter or loader.source.base,
         "model.revision": loader.source.revision,
         "model.lora": asdict(settings.model.lora),
         "model.freeze_vision": settings.model.freeze_vision,

@@ -1,10 +1,11 @@
 """Config to envs and data sets, checked. No torch here, so that a mistake in either is reported at once."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from vlm_rl.data.dataset import Dataset
@@ -18,7 +19,7 @@ from vlm_rl.envs.stepping import FailedReset, reset_env, within_limit
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation.evaluator import Evaluator, Gather
 from vlm_rl.settings import Settings
-from vlm_rl.types import Observation, Task, text_of
+from vlm_rl.types import Observation, Row, Task, text_of
 from vlm_rl.utils.collectives import ALONE, Peers
 from vlm_rl.utils.targets import describe_error, instantiate
 
@@ -104,6 +105,7 @@ class TaskCheck:
         """In tokens; 0 without a model to count them."""
         env = self.envs[task.env]
         _call(env, "check", task.row)
+        env.rewards.check(task)
         state, messages = reset_env(env, task)
         if isinstance(state, FailedReset):
             raise EnvFault(state.reason)
@@ -146,7 +148,9 @@ class Tasks:
 
     def open(self, split: str) -> Dataset:
         key = f"data.{split}"
-        if not (source := getattr(self._settings.data, split)):
+        data = self._settings.data
+        source = getattr(data, split) or (next(iter(data.val_sets.values()), None) if split == "val" else None)
+        if not source:
             fix = ", or eval.num_episodes=0 to train without evaluation" if split == "val" else ""
             raise UserError(f"{key} is not set: give {key}=FILE.parquet{fix}, or choose a +recipe (--help lists them)")
         dataset = Dataset(source, self._settings.data, key)
@@ -154,17 +158,51 @@ class Tasks:
         if dataset.synthetic and train and DRAWN not in str(train):
             log.warning("data.train is your own, but data.val is still the built-in synthetic set: set data.val too")
         router = Router(dataset, self.routes, allow_empty=split == "val")
+        self._check_layout(dataset, router)
         for name, env in self.envs.items():
             with _explained(f"{type(env).__name__}.prepare, on {key},"):
                 env.prepare(partial(_ground_truths, dataset, router, name), split == "val")
-            if split == "val" and env.rewards.evaluates_groups and self._settings.eval.samples_per_row == 1:
+            if split == "val" and env.rewards.compares_replies(True) and self._settings.eval.samples_per_row == 1:
                 log.warning(
                     "A reward that compares a group's replies gets one reply at a time in evaluation, where its score "
                     "may mean nothing: set its train_only=true, or eval.samples_per_row and eval.temperature"
                 )
         origin = f"the built-in synthetic set, {', '.join(dataset.files)}" if dataset.synthetic else dataset.name
-        log.info(f"{key}: {len(dataset):,} rows of {origin}")
+        _announce(dataset, origin)
         return dataset
+
+    @cached_property
+    def val_sets(self) -> dict[str, Dataset]:
+        sets = {}
+        for name, source in self._settings.data.val_sets.items():
+            if not re.fullmatch(r"[\w-]+", name):
+                raise UserError(f"data.val_sets.{name}: its name goes into file names, so use letters, digits, _ and -")
+            sets[name] = dataset = Dataset(source, self._settings.data, f"data.val_sets.{name}")
+            self._check_layout(dataset, Router(dataset, self.routes, allow_empty=True))
+            _announce(dataset, dataset.name)
+        return sets
+
+    def _check_layout(self, dataset: Dataset, router: Router) -> None:
+        """That no label is missing, and that the template is not lost on an env with a prompt of its own."""
+        data = self._settings.data
+        if data.answer_key is None and (found := dataset.first_unlabelled()):
+            index, layout = found
+            env, row = self.envs[router.env_of(index)], dataset.row_or_fault(index, pixels=False)
+            if isinstance(row, Row) and (
+                (env.rewards.needs_labels and "extra_info" not in layout.columns) or _refuses(env, row)
+            ):
+                raise BadRow(
+                    f"{dataset.key}: {dataset.locate(index)} has no label: set data.answer_key to one of "
+                    f"{', '.join(layout.columns)}, or to '' with env=custom if the reward needs none"
+                )
+        if data.prompt_template and isinstance(row := dataset.row_or_fault(0, pixels=False), Row):
+            state, messages = reset_env(self.envs[router.env_of(0)], Task(row, router.env_of(0)))
+            words = text_of(row.messages[-1:]).replace("<image>", " ").split()
+            if not isinstance(state, FailedReset) and not all(word in text_of(messages) for word in words):
+                raise UserError(
+                    "data.prompt_template would be ignored, because the env writes its own prompt: remove it, "
+                    "or for GeoSpot set env.prompt=row"
+                )
 
     def provenance_of(self, dataset: Dataset) -> dict[str, Any]:
         if dataset not in self._fingerprints:
@@ -189,6 +227,19 @@ class Tasks:
         in_use = check if settings.eval.replies else check.unless_env_fails
         on_bad_row, seed = settings.data.on_bad_row, settings.seed
         return Evaluator(dataset, router, self.envs, settings.eval, on_bad_row, seed, in_use, gather, peers, batch_rows)
+
+
+def _announce(dataset: Dataset, origin: str) -> None:
+    columns = "".join(f"\n  {text}" for text in dict.fromkeys(layout.describe() for layout in dataset.layouts))
+    log.info(f"{dataset.key}: {len(dataset):,} rows of {origin}{columns * (not dataset.synthetic)}")
+
+
+def _refuses(env: BaseEnv, row: Row) -> bool:
+    try:
+        _call(env, "check", row)
+    except BadRow as error:
+        return "ground" in str(error)
+    return False
 
 
 def _ground_truths(dataset: Dataset, router: Router, env: str) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlm_rl.algorithms.algorithm import Algorithm
@@ -44,7 +44,7 @@ class Collector:
         tasks = self.sampler.draw_share(self.size, self.curriculum.stage(step), self.curriculum.priority)
         if step + 1 != self.total_steps:
             self.sampler.prefetch(self.size, self.curriculum.priority)
-        return tasks
+        return {slot: replace(task, progress=(step, self.total_steps or 0)) for slot, task in tasks.items()}
 
     def roll_out(self, tasks: Share, algorithm: Algorithm, step: int) -> Rollouts:
         """Dynamic sampling draws more, in place of the groups that have nothing to teach."""

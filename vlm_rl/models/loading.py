@@ -1,8 +1,8 @@
-"""From `model.path`, be it a hub id, a transformers folder or one of our checkpoints, to a family and a policy."""
+"""From `model.path`, be it a hub id, a folder of transformers' or peft's, or a checkpoint, to a family and a policy."""
 
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
@@ -21,6 +21,7 @@ from transformers.processing_utils import ProcessorMixin
 from transformers.utils import cached_file
 
 from vlm_rl.errors import UserError
+from vlm_rl.models.adapters import base_of, is_adapter_folder, with_adapter
 from vlm_rl.models.families.base import FastFamily, ModelFamily, ModelFiles, kv_shape
 from vlm_rl.models.families.plain import PlainFamily, PlainPolicy
 from vlm_rl.models.families.qwen_vl import QwenVL
@@ -67,7 +68,9 @@ class ModelLoader:
         if settings.revision and folder.is_dir():
             raise UserError(f"model.revision is for hub ids, and {settings.path} is a folder: set it to null")
         base = str(folder.resolve()) if folder.is_dir() else settings.path
-        self._start = ModelSource.read(self.checkpoint) if self.checkpoint else ModelSource(base, settings.revision)
+        self.adapter = base if not self.checkpoint and is_adapter_folder(folder) else None
+        start = base_of(Path(base)) if self.adapter else (base, settings.revision)
+        self._start = ModelSource.read(self.checkpoint) if self.checkpoint else ModelSource(*start)
         with self._explained_errors():
             self._start = _pinned(self._start)
             self.family = _load_family(self._start)
@@ -109,9 +112,16 @@ class ModelLoader:
         if self.checkpoint:
             check_weights(self.checkpoint)
         with self._explained_errors():
-            model = AutoModelForImageTextToText.from_pretrained(
-                self._start.base, revision=self._start.revision, dtype=getattr(torch, self.dtype)
+            model, report = AutoModelForImageTextToText.from_pretrained(
+                self._start.base,
+                revision=self._start.revision,
+                dtype=getattr(torch, self.dtype),
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that they are reported here
             )
+        self._check_loaded(report)
+        if self.adapter:
+            model, self.inherited = with_adapter(model, Path(self.adapter))
         if self.checkpoint is None:
             return model, {}
         stored = read_shards(self.checkpoint, WEIGHTS_FILE)
@@ -127,6 +137,20 @@ class ModelLoader:
         if not merge_lora:
             return wrapper, value_head
         return wrapper.merge_and_unload(), value_head
+
+    def _check_loaded(self, report: dict[str, Any]) -> None:
+        """transformers fills a weight that it does not find with random numbers."""
+
+        def some(names: Iterable[str]) -> str:
+            names = sorted(names)
+            return ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
+
+        where = f"{self._key}: {self._start.base}"
+        if missing := report["missing_keys"]:
+            others = f" It has unknown ones instead: {some(unknown)}." if (unknown := report["unexpected_keys"]) else ""
+            raise UserError(f"{where} lacks the weights {some(missing)}.{others} Save or download it again, whole.")
+        if misfits := [one[0] for one in report["mismatched_keys"]]:
+            raise UserError(f"{where}: {some(misfits)} do not have the shapes of its config.json: use the right one")
 
     def _empty_model(self) -> Any:
         with torch.device("meta"):

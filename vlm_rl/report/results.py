@@ -95,7 +95,8 @@ def figures_table(run: Run) -> Table:
 def breakdown_tables(run: Run) -> list[Table]:
     fields: dict[str, dict[str, Record]] = defaultdict(dict)  # field, then side, then the field's value
     for side in sides_of(run):
-        own = {"env": side.results.get("by_env"), "category": side.results.get("by_category")}
+        keys = {"validation set": "val_sets", "env": "by_env", "category": "by_category"}
+        own = {title: side.results.get(key) for title, key in keys.items()}
         for name, parts in (own | side.results.get("breakdowns", {})).items():
             if parts:
                 fields[name][side.title] = parts

@@ -122,7 +122,7 @@ class Rollout:
         return groups
 
     def _open(self, task: Task, group_size: int) -> list[_Playing]:
-        state, messages = reset_env(self._envs[task.env], task)
+        state, messages = reset_env(self._envs[task.env], task, in_group=True)
         try:
             prompt = self._family.render(messages)
             if len(prompt) >= self._max_tokens:
@@ -147,7 +147,7 @@ class Rollout:
     def _reply(self, completion: Completion) -> Reply:
         truncated = completion.token_ids[-1] not in self._family.stop_ids
         said = completion.token_ids if truncated else completion.token_ids[:-1]
-        return Reply(self._family.chat.decode(said).strip(), completion.token_ids, truncated)
+        return Reply(self._family.chat.reply_text(said), completion.token_ids, truncated)
 
     def _with_sizes(self, reply: Reply, playing: _Playing) -> Reply:
         images = playing.group.prompt.images + playing.history.images

@@ -53,13 +53,18 @@ class ModelSettings:
 class DataSettings:
     train: Any = None
     val: Any = None
-    image_key: str = "images"
-    prompt_key: str = "prompt"
+    image_key: str | None = None  # None: found by its usual name. '': there is none
+    prompt_key: str | None = None
     max_prompt_tokens: PositiveInt = 4096
     on_bad_row: Annotated[str, one_of("error", "skip")] = "error"
     shuffle: bool = True
     balance_by: str | None = None  # a column, such as extra_info.country, whose values are drawn evenly
     check_rows: CountOrAll = 256  # rows checked before training; -1 is every row
+    answer_key: str | None = None
+    ignore_columns: list[str] = field(default_factory=list)
+    system_prompt: str | None = None
+    prompt_template: str | None = None  # Jinja, or its file
+    val_sets: dict[str, Any] = field(default_factory=dict)  # further sources, by name
 
 
 @dataclass(slots=True)
@@ -98,6 +103,7 @@ class TrainerSettings:
     checkpoint_minutes: NonNegativeFloat = 30.0  # also save this often; 0 is off
     max_weight_growth: Annotated[float, above(1)] | None = 10.0  # beyond it, training has diverged
     callbacks: dict[str, Any] = field(default_factory=dict)  # each is `_target_` and that class's arguments
+    epochs: PositiveFloat | None = None  # sets total_steps, once the rows are counted
 
 
 @dataclass(slots=True)

@@ -105,6 +105,8 @@ def _cells(results: Mapping[str, Any]) -> dict[str, str]:
     for parts in (results.get("by_env", {}), results.get("by_category", {})):
         if 1 < len(parts) <= CATEGORIES_SHOWN:
             cells |= {f"reward in {name!s:.30}": _figure(own["reward"]) for name, own in parts.items()}
+    for name, own in results.get("val_sets", {}).items():
+        cells |= {f"{key} on {name}": _figure(own[key]) for key in ("reward", "accuracy") if key in own}
     return cells
 
 

@@ -19,6 +19,8 @@ def write_episodes(folder: Path, step: int, name: str, evaluation: Evaluation, p
     """Into the run folder's `evaluations/`, unless `path` names another place. The control always goes there."""
     evaluation.episodes.write(path or step_file(folder / "evaluations", step, name), step)
     write_thumbnails(folder, evaluation.thumbnails)
+    for set_name, other in evaluation.others.items():
+        write_episodes(folder, step, f"{name}_set_{set_name}", other)
     if evaluation.control:
         write_episodes(folder, step, f"{name}_shuffled_images", evaluation.control)
     else:

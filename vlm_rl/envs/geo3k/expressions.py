@@ -8,67 +8,146 @@ alarm-signal timeouts work in the main thread only.
 import math
 import random
 import re
+from typing import NamedTuple
+
+from vlm_rl.envs.geo3k.units import mark_text_unit, split_unit
 
 MAX_LENGTH = 300
 MAX_DEPTH = 40
 
-_UNIT = (
-    r"(?:[cmk]?m|in|ft|yd|mi|deg|inch(?:es)?|f(?:ee|oo)t"
-    r"|(?:(?:centi|milli|kilo)?met(?:er|re)|yard|mile|unit|degree|radian)s?)"
-)
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
+        (
+            r"(?<![\d.])(\d*)\.(\d*) ?\\(?:overline|bar) ?(?:\{ ?(\d+) ?\}|(\d))",
+            lambda match: _repeating(*match.groups("")),
+        ),
+        (
+            r"(?<![\d.])(\d*)\.(\d*) ?(\\dot ?\{?\d\}?(?:\d*\\dot ?\{?\d\}?)?|(?:\d[\u0304\u0305\u0307])+)",
+            lambda match: _repeating(*match.groups()),
+        ),
         (r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox|operatorname|overline)\s*\{([^{}]*)\}", r" \1 "),
         (r"\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\degree|°|\\?%", " "),
         (r"\{,\}|,\\!", ","),
-        (r"\\(?:left|right|displaystyle|quad)|\\[,;:! ()]|[$~]", " "),
+        (r"\\(?:left|right|displaystyle|quad)|\\[,;:! ()]|\\?[$€£¥]|~", " "),
         (r"\\[dt]frac", r"\\frac"),
         (r"\\(?:cdot|times)|[×·]", "*"),
         (r"\\div|[÷:]", "/"),
-        (r"\\approx|≈", "="),
+        (r"\\approx", "≈"),
         (r"\*\*", "^"),
         (r"−", "-"),
         (r"²", "^2"),
         (r"³", "^3"),
         (r"√|(?<!\\)sqrt", r"\\sqrt "),
         (r"π|(?<![\\a-z])pi\b", r"\\pi "),
-        (r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?![\d,])", lambda match: match[0].replace(",", "")),
         (r"\\frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}"),
         (r"\s+", " "),
     ]
 ]
-_TRAILING_UNIT = re.compile(rf"(?<=[\d}}) ])(?:(?:square|sq\.?|cubic) )?{_UNIT}(?: ?\^ ?\{{? ?[23] ?\}}?)?$")
+_THOUSANDS = re.compile(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?![\d,])")
+_SEVERAL = re.compile(r"\b(?:or|and)\b|[,;]")
+_TUPLE = re.compile(r"([(\[]|\\\{)(.*,.*?)([)\]]|\\\})")
+_OPTION = re.compile(r"\(? ?([A-Z]) ?\)")
 _MIXED_NUMBER = re.compile(r"(?<![\d.^])(\d+)(?: ?\\frac ?\{ ?(\d+) ?\} ?\{ ?(\d+) ?\}| (\d+) ?/ ?(\d+)(?![\d.]))")
 _NAME = re.compile(r"(?:m ?)?(?:\\angle|∠) ?[A-Z\d ]+|(?:\\?[A-Za-z]+\b ?)+(?:_\{?\w+\}?)?")
 _TOKEN = re.compile(r"(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|\\?[A-Za-z]+|\S")
 _CLOSERS = {"(": ")", "{": "}", "[": "]"}
 
 
+class _Answer(NamedTuple):
+    name: str  # to the left of an equals sign
+    value: str  # in one spelling
+    unit: str
+
+
 def equivalent(answer: str, truth: str) -> bool:
-    """The same text, or the same value to six decimals. Units, degree marks and a leading `x =` are ignored."""
+    """The same text, or the same value to six decimals. A leading `x =` or a unit counts only if both have one."""
     if max(len(answer), len(truth)) > MAX_LENGTH:
         return False
-    (answer_name, answer), (truth_name, truth) = _normalize(answer), _normalize(truth)
-    if not answer or (answer_name and truth_name and answer_name != truth_name):
+    ours, theirs = _read(answer), _read(truth)
+    if any(one and other and one != other for one, other in ((ours.name, theirs.name), (ours.unit, theirs.unit))):
         return False
+    return bool(ours.value) and _same(ours.value, theirs.value)
+
+
+def _same(answer: str, truth: str) -> bool:
     if _squeeze(answer) == _squeeze(truth):
         return True
+    ours, theirs = _items(answer), _items(truth)
+    if ours or theirs:
+        if not ours or not theirs or ours[0] != theirs[0] or len(ours[1]) != len(theirs[1]):
+            return False
+        if ours[0] == "\\{\\}":  # a set
+            return all(
+                any(_same(a, b) for b in those)
+                for these, those in ((ours[1], theirs[1]), (theirs[1], ours[1]))
+                for a in these
+            )
+        return all(map(_same, ours[1], theirs[1]))
+    answer, truth = (_without_thousands(text) for text in (answer, truth))
     try:
         return all(_close(_Parser(answer, trial).evaluate(), _Parser(truth, trial).evaluate()) for trial in range(3))
     except (ValueError, ArithmeticError):
-        return False
+        return _squeeze(answer) == _squeeze(truth)
 
 
-def _normalize(text: str) -> tuple[str, str]:
-    """The name to the left of an equals sign, if any, and the value in one spelling."""
+def _items(text: str) -> tuple[str, list[str]] | None:
+    """The brackets and items of a point, an interval or a set. There a comma parts thousands only beside `, `."""
+    if not (match := _TUPLE.fullmatch(text)):
+        return None
+    inner = _without_thousands(match[2]) if re.search(r", ", match[2]) else match[2]
+    items, depth = [""], 0
+    for character in inner:
+        depth += (character in "([{") - (character in ")]}")
+        if depth < 0:  # as in (1,000) + (2)
+            return None
+        items[-1:] = [items[-1], ""] if character == "," and not depth else [items[-1] + character]
+    return (match[1] + match[3], [item.strip() for item in items]) if len(items) > 1 else None
+
+
+def _read(text: str) -> _Answer:
+    text = mark_text_unit(text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)  # type: ignore[call-overload]
-    name, equals, value = (part.strip() for part in text.partition("="))
-    if not equals or (name and not _NAME.fullmatch(name)):
-        name, value = "", text.strip()
-    value = _TRAILING_UNIT.sub("", value.removesuffix(".").strip())
-    return _squeeze(name), _MIXED_NUMBER.sub(_add_mixed_number, value).strip()
+    text, unit = split_unit(text.strip().removesuffix(".").strip())
+    name, value = _end_of_chain(_MIXED_NUMBER.sub(_add_mixed_number, text))
+    return _Answer(_squeeze(name), option[1] if (option := _OPTION.fullmatch(value)) else value, unit)
+
+
+def _end_of_chain(text: str) -> tuple[str, str]:
+    """The name and the exact value of `x = 2+4 = 6` or `x = \\sqrt{2} ≈ 1.41`. Any other equation is left whole."""
+    pieces = re.split("([=≈])", text)
+    sides, signs = [split_unit(side.strip())[0] for side in pieces[::2]], pieces[1::2]
+    name = sides.pop(0) if signs and (not sides[0] or _NAME.fullmatch(sides[0])) else None
+    whole = "", text.replace("≈", "=").strip()
+    if len(sides) == 1:
+        return name or "", sides[0] if name is not None else whole[1]
+    if any(_SEVERAL.search(_without_thousands(side)) and not _items(side) for side in sides):
+        return whole
+    if signs[-1] == "≈" and (exact := _constant(sides[-2])) is not None:
+        rounded, places = _constant(sides[-1]), len(sides.pop().partition(".")[2])
+        if rounded is None or abs(exact - rounded) > 10**-places:
+            return whole
+    known = [side for side in sides[:-1] if _constant(side) is not None]
+    is_equation = name is None and len(known) < len(sides) - 1  # 2x + 2 = 6 does not say that the answer is 6
+    return whole if is_equation or not all(_same(side, sides[-1]) for side in known) else (name or "", sides[-1])
+
+
+def _constant(text: str) -> float | None:
+    try:
+        first, second = (_Parser(_without_thousands(text), trial).evaluate() for trial in range(2))
+    except (ValueError, ArithmeticError):
+        return None
+    return first if first == second else None
+
+
+def _without_thousands(text: str) -> str:
+    return _THOUSANDS.sub(lambda match: match[0].replace(",", ""), text)
+
+
+def _repeating(whole: str, fixed: str, *marked: str) -> str:
+    period = re.sub(r"\D", "", "".join(marked))
+    return f"({whole or 0}.{fixed}+{period}/{'9' * len(period)}{'0' * len(fixed)})"
 
 
 def _add_mixed_number(match: re.Match[str]) -> str:
@@ -81,7 +160,7 @@ def _squeeze(text: str) -> str:
 
 
 def _close(a: float, b: float) -> bool:
-    return math.isfinite(a) and math.isclose(a, b, rel_tol=1e-12, abs_tol=1e-6 * min(1.0, 100 * abs(b)) + 1e-15)
+    return math.isfinite(a) and math.isclose(a, b, rel_tol=1e-12, abs_tol=1e-6 * min(1.0, 100 * abs(b)))
 
 
 class _Parser:
@@ -101,7 +180,8 @@ class _Parser:
     def _sum_until(self, closer: str) -> float:
         value = self._product()
         while sign := self._take("+", "-"):
-            value += self._product() * (1 if sign == "+" else -1)
+            term = self._product() * (1 if sign == "+" else -1)
+            value = 0.0 if math.isclose(value, -term, rel_tol=1e-14) else value + term  # 0.1 + 0.2 - 0.3 is 0
         if self._tokens.pop() != closer:
             raise ValueError("unbalanced")
         return value

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations, pairwise, product
 
 from vlm_rl.envs.geospot.mentions import Mention, fit_together, inside
-from vlm_rl.envs.geospot.places import Place, distance_km
+from vlm_rl.envs.geospot.places import Place, distance_km, is_territory_of
 from vlm_rl.envs.geospot.spelling import name_keys
 
 _KINDS = ("country", "region", "area", "city")
@@ -14,14 +14,6 @@ _LONGEST_ADDRESS = 5  # more names than this are a list, and each is read by its
 _DISTRICT_KM = 20.0
 _LARGE_CITY = 100_000  # people
 _CITY_STATES = {"GI", "HK", "MC", "MO", "SG", "VA"}
-_TERRITORIES = {  # "Hong Kong, China" is one guess
-    "CN": "HK MO",
-    "DK": "FO GL",
-    "FR": "GF GP MQ NC PF RE YT",
-    "GB": "BM GG GI IM JE KY",
-    "NL": "AW BQ CW SX",
-    "US": "AS GU MP PR VI",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +27,8 @@ class Name:
 def assign_fields(mentions: list[Mention], label: str = "") -> dict[str, list[Name]]:
     """The names offered for each field. `label` is the field that the text stands under, if any."""
     repeated = {left.key for left, right in pairwise(mentions) if left.key == right.key}
-    distinct = _distinct(_without_sovereigns(mentions))
+    sovereigns = _sovereigns(mentions)
+    distinct = _distinct([mention for mention in mentions if mention not in sovereigns.values()])
     alternatives = {(mention.alternative_to, mention.key) for mention in mentions if mention.alternative_to}
     kinds = _best_kinds(distinct, alternatives, label)
     hedged = {mention.key for mention in mentions if mention.hedged}
@@ -58,6 +51,12 @@ def assign_fields(mentions: list[Mention], label: str = "") -> dict[str, list[Na
                     names[other] = [_name(mention, twins, hedged)]
     if areas := names.pop("area", None):
         names.setdefault("region", areas)
+    for territory, state in sovereigns.items():  # "Hong Kong, China" is one guess, and right for either
+        own = [name for name in names.get("country", []) if name.key == territory.key]
+        if own or "country" not in names:
+            places = (*(own[0].places if own else ()), *state.of_kind("country"))
+            both = Name(territory.key, () if hedged & {territory.key, state.key} else places)
+            names["country"] = [both, *(name for name in names.get("country", []) if name not in own)]
     return names
 
 
@@ -73,14 +72,15 @@ def _distinct(mentions: list[Mention]) -> list[Mention]:
     return list(first.values())
 
 
-def _without_sovereigns(mentions: list[Mention]) -> list[Mention]:
-    sovereigns = {
-        right
+def _sovereigns(mentions: list[Mention]) -> dict[Mention, Mention]:
+    """For each territory that is written beside its state, that state."""
+    return {
+        inner: outer
         for left, right in pairwise(mentions)
-        for territory, state in product(left.of_kind("country"), right.of_kind("country"))
-        if territory.code in _TERRITORIES.get(state.code, "").split() and not right.alternative_to
+        for inner, outer in ((left, right), (right, left))
+        for territory, state in product(inner.of_kind("country"), outer.of_kind("country"))
+        if is_territory_of(territory, state) and not right.alternative_to
     }
-    return [mention for mention in mentions if mention not in sovereigns]
 
 
 def _best_kinds(mentions: list[Mention], alternatives: set[tuple[str, str]], label: str) -> dict[Mention, str]:

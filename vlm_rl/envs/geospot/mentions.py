@@ -22,7 +22,16 @@ _AFTER_A_NAME = frozenset(name_key("and area at because but in is maybe near on 
 _NO_ANSWER = frozenset(["city", "country", "n a", "name", "none", "region", "unknown"])
 _KIND_WORDS = REGION_WORDS | CITY_WORDS
 _NAMED_AFTER_A_PLACE = frozenset(
-    name_key("airlines avenue boulevard county hotel monument ocean river road sea square station street style").split()
+    name_key(
+        "airlines ave avenue blvd boulevard county drive highway hotel lane monument ocean rd river road sea square "
+        "station strasse street style"
+    ).split()
+)
+# What goes before the name in Rue de Marseille or Avenue Victor Hugo. "Via" and "place" are English words too.
+_IN_A_STREET_NAME = re.compile(
+    r"(?:\b(?i:allee|av\.?|avda\.?|avenida|avenue|bd\.?|boulevard|calle|carrer|chemin|corso|impasse|paseo|piazza|praca|"
+    r"quai|rua|rue|strada|ulica|viale)|\b(?:Via|Place|Plaza|Cours|Route)|\d,? (?:via|place|route))"
+    r"(?: (?:(?i:d[aeiou]s?|del|della|la|les?|las|los)|[A-Z][\w-]*)){0,3} (?:[dlDL]')?$"
 )
 _NEGATION = re.compile(
     r"(?:(?<!\bif )\bnot|n't|\bcannot|\bnever|\bneither|\bnor|\bunlike|\bexcept|\brather than|\binstead of|\bsimilar to"
@@ -167,6 +176,11 @@ class _Scan:
         before = "" if self._is_break(first) else self.keys[first - 1]
         after = self.keys[stop] if self.gaps[stop] in (" ", "-") else ""
         if after in _NAMED_AFTER_A_PLACE and not (self.labelled and after == "county"):
+            return None
+        if (
+            _IN_A_STREET_NAME.search(self.text, max(0, self.words[first].start() - 60), self.words[first].start())
+            and not after_name
+        ):
             return None
         if after in _KIND_WORDS:  # Washington State, Luxembourg City
             kinds = ("region", "area") if after in REGION_WORDS else ("city",)

@@ -18,6 +18,8 @@ _LABELS = {
     **dict.fromkeys(["city", "town", "village"], "city"),
     **dict.fromkeys(["answer", "guess", "location", "conclusion"], "answer"),
     **dict.fromkeys(["sub-region", "subregion", "continent", "county", "district"], "ignored"),
+    **dict.fromkeys(["street", "road", "avenue", "landmark", "building", "neighbourhood", "neighborhood"], "ignored"),
+    **dict.fromkeys(["suburb", "borough", "square", "station", "river", "language"], "ignored"),
     **dict.fromkeys(["coordinates", "reason", "reasoning", "explanation", "clues", "confidence"], ""),
 }
 _NAME = rf"({'|'.join(_LABELS)})(?:[ _]?(?:name|code))?"

@@ -12,6 +12,20 @@ FIELDS = (*NAME_FIELDS, "coordinates")
 
 Position = tuple[float, float]  # latitude and longitude, in degrees
 
+# ISO 3166 gives these a country code of their own.
+_TERRITORIES = {
+    "AU": "CC CX HM NF",
+    "CN": "HK MO",
+    "DK": "FO GL",
+    "FI": "AX",
+    "FR": "BL GF GP MF MQ NC PF PM RE TF WF YT",
+    "GB": "AI BM FK GG GI GS IM IO JE KY MS PN SH TC VG",
+    "NL": "AW BQ CW SX",
+    "NO": "BV SJ",
+    "NZ": "CK NU TK",
+    "US": "AS GU MP PR UM VI",
+}
+
 
 @dataclass(slots=True, eq=False)
 class Place:
@@ -27,6 +41,10 @@ class Place:
     def fame(self, key: str) -> float:
         """How likely a writer of `key` is to mean this place. Its other names count for less than its own."""
         return (self.population + 1) * (1.0 if key == self.key else 0.1)
+
+
+def is_territory_of(territory: Place, state: Place) -> bool:
+    return territory.code in _TERRITORIES.get(state.code, "").split()
 
 
 def distance_km(a: Position, b: Position) -> float:

@@ -16,6 +16,14 @@ _WITHOUT_DECOMPOSITION = dict(zip("øØłŁđĐðÐıħĦəƏʻʼ’‘", "oOlLd
     "Þ": "Th",
 }
 _ODD_LETTER = re.compile(f"[{''.join(_WITHOUT_DECOMPOSITION)}]")
+_SAR = re.compile(r"\b(Hong ?Kong|Maca[ou]),? \(?(?:SAR|Special Administrative Region)\b\)?(?: of(?: the)?\b)?", re.I)
+_PLACEHOLDER = re.compile(
+    r"(?:(?:country|region|state|province|city|town|location|place|name|data|value) )?"
+    r"(?:(?:not|un|non|to be) ?(?:specified|known|available|applicable|provided|given|stated|set|found|listed|recorded|"
+    r"reported|determined|identified|defined|named|assigned|confirmed|sure|clear|certain)|missing|none|null|nil|empty|"
+    r"blank|other|various|tb[acd]|n [ad]|unk|no (?:data|info|information|name|value|country|region|state|city))"
+    r"(?: (?:country|region|state|province|city|town|location|place|name|data|value))?"
+)
 _ABBREVIATIONS = {"st": "saint", "ste": "sainte", "mt": "mount", "ft": "fort"}
 
 # Words that say what kind of place a name is, and that writers add or omit freely.
@@ -37,7 +45,12 @@ def fold(text: str) -> str:
         text = _ODD_LETTER.sub(lambda letter: _WITHOUT_DECOMPOSITION[letter[0]], text)
     if "." in text:
         text = _INITIALS.sub(lambda initials: initials[0].replace(".", "").upper(), text)
-    return text.replace("&", " and ")
+    return _SAR.sub(r"\1", text).replace("&", " and ")
+
+
+def is_placeholder(name: str) -> bool:
+    """Whether a label only says that the place is not known. Nan is a city, and NA a country."""
+    return name.strip() in ("NaN", "nan") or bool(_PLACEHOLDER.fullmatch(" ".join(WORD.findall(name.lower()))))
 
 
 def word_key(word: str) -> str:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlm_rl.envs.geospot.gazetteer import gazetteer
-from vlm_rl.envs.geospot.places import NAME_FIELDS, Place, Position
-from vlm_rl.envs.geospot.spelling import name_key, name_keys
+from vlm_rl.envs.geospot.mentions import find_mentions
+from vlm_rl.envs.geospot.places import NAME_FIELDS, Place, Position, is_territory_of
+from vlm_rl.envs.geospot.spelling import fold, is_placeholder, name_key, name_keys
 from vlm_rl.errors import BadRow
 
 _NEARBY_KM = 50.0
@@ -59,6 +60,7 @@ def locate(labels: Labels) -> Truth:
         if name := getattr(labels, field):
             country, region = places.get("country"), places.get("region")
             place = _look_up(field, name, None if country in unlisted else country, region, labels.coordinates)
+            place = place or (_territory(name) if field == "country" else None)
             if place is None:
                 place = Place(field, name, name_key(name), None, country, region)
                 unlisted.append(place)
@@ -93,9 +95,15 @@ def _look_up(field: str, name: str, country: Place | None, region: Place | None,
     return None
 
 
+def _territory(name: str) -> Place | None:
+    """Of a label such as "Hong Kong, China"."""
+    countries = [place for mention in find_mentions(fold(name)) for place in mention.of_kind("country")]
+    return next((one for one in countries if any(is_territory_of(one, other) for other in countries)), None)
+
+
 def _text(value: Any) -> str:
     is_missing = value is None or (isinstance(value, float) and math.isnan(value))
-    return "" if is_missing or not name_key(str(value)) else str(value).strip()
+    return "" if is_missing or not name_key(str(value)) or is_placeholder(str(value)) else str(value).strip()
 
 
 def _degrees(ground_truth: Mapping[str, Any], key: str, limit: int) -> float | None:

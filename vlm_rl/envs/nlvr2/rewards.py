@@ -1,7 +1,7 @@
 import re
 from typing import Any
 
-from vlm_rl.envs.answers import final_answer
+from vlm_rl.envs.answers import final_answer, untagged
 from vlm_rl.errors import BadRow
 from vlm_rl.types import Metrics, Reply, Task
 
@@ -21,7 +21,7 @@ def read_verdict(text: str) -> bool | None:
 
 
 def read_label(ground_truth: Any) -> bool:
-    label = _LABELS.get(str(ground_truth).strip().lower())
+    label = _LABELS.get(untagged(str(ground_truth)).strip().lower().removesuffix("."))
     if label is None:
         raise BadRow(f"reward_model.ground_truth is {ground_truth!r:.100}: make it true or false")
     return label

@@ -8,11 +8,12 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from vlm_rl.errors import BadRow
+from vlm_rl.errors import BadRow, UserError
 from vlm_rl.types import Message, Observation
 
 _QUOTE = "<|vlm_rl_quote|>"
 _REPLY = "VLMRLREPLY"
+_TAG = re.compile(r"</?(think|thinking|reasoning|answer)>")  # special tokens in some models, but part of a reply
 
 
 class Chat:
@@ -27,6 +28,10 @@ class Chat:
         self.control_ids = {id_ for id_, token in added.items() if token.special or id_ in placeholder_ids}
         names = sorted((added[id_].content for id_ in self.control_ids), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, names)))
+        self._unsaid_ids = {id_ for id_ in self.control_ids if not _TAG.fullmatch(added[id_].content)}
+        self._unsaid = re.compile("|".join(re.escape(name) for name in names if not _TAG.fullmatch(name)))
+        opened = re.search(r"<think>\s*$", self._render((Message("user", ("?",)),))[0])
+        self._opened = opened[0] if opened else ""  # what the template has begun of every reply
 
     def opening(self, messages: Observation, tokenize: Callable[[str], list[int]]) -> list[int]:
         """The tokens of a conversation, up to where the model speaks."""
@@ -46,13 +51,27 @@ class Chat:
         before, _ = self._render((question,))
         after, _ = self._render((question, Message("assistant", (_REPLY,))))
         lead = after.partition(_REPLY)[0].removeprefix(before) if after.startswith(before) else ""
-        return self._unquote(self.encode(self._control.sub(_QUOTE, lead + text)), self._control.findall(text))
+        thinks = text.lstrip().startswith("<think>")
+        if self._opened:
+            lead, text = (
+                "",
+                text.partition("<think>")[2].removeprefix(self._opened.removeprefix("<think>")) if thinks else text,
+            )
+            text = text if "</think>" in text else f"\n</think>\n\n{text}"
+        elif thinks and "<think>" in lead:
+            lead = ""
+        return self._unquote(self.encode(lead + self._unsaid.sub(_QUOTE, text)), self._unsaid.findall(text))
+
+    def reply_text(self, token_ids: Sequence[int]) -> str:
+        """With the opening think tag, if that was the template's, so that unfinished thinking looks it."""
+        text = self.decode(token_ids)
+        return (text if text.lstrip().startswith("<think>") else self._opened + text).strip()
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(token_ids), skip_special_tokens=True)
+        return self.tokenizer.decode([id_ for id_ in token_ids if id_ not in self._unsaid_ids])
 
     def _render(self, messages: Observation) -> tuple[str, list[str]]:
         quoted: list[str] = []
@@ -76,6 +95,11 @@ class Chat:
             )
         except TemplateError as error:
             raise BadRow(f"the model's chat template refuses these messages ({error}): change them to suit") from None
+        except (TypeError, AttributeError) as error:
+            raise UserError(
+                f"the chat template of {self.tokenizer.name_or_path} takes no images ({error}): put the base model's "
+                "chat_template.json or chat_template.jinja there, as its processor's `save_pretrained` does"
+            ) from None
         parts = (part["text"].strip() for turn in conversation for part in turn["content"] if "text" in part)
         if lost := next((part for part in parts if part not in text), None):
             raise BadRow(f"the model's chat template leaves out {lost!r:.60}: move it to a user message")

@@ -1,0 +1,197 @@
+"""Data as other trainers' users have it."""
+
+import gzip
+import json
+import shutil
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import vlm_rl
+from tests.data.samples import encoded, foreign_file, noise, open_dataset
+from tests.helpers import colour_overrides, read_metrics, train_colours, write_colours
+from vlm_rl.errors import BadRow, UserError
+from vlm_rl.types import text_of
+
+IMAGES = [encoded(noise(56, 56 + 28 * n, n)) for n in range(2)]
+ROWS = [("How many?", "4", 0), ("Which day?", "2020-01-01", 1)]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def embedded(n):
+    return {"bytes": IMAGES[n], "path": None}
+
+
+LAYOUTS = {
+    "verl": lambda q, a, n: {
+        "prompt": [user(f"<image>{q}")],
+        "images": [embedded(n)],
+        "reward_model": {"ground_truth": a},
+    },
+    "easyr1": lambda q, a, n: {"problem": f"<image>{q}", "images": [embedded(n)], "answer": a},
+    "trl_text": lambda q, a, n: {"prompt": q, "image": embedded(n), "solution": a},
+    "trl_parts": lambda q, a, n: {
+        "prompt": [user([{"type": "image"}, {"type": "text", "text": q}])],
+        "images": [embedded(n)],
+        "solution": a,
+    },
+    "easyr1_paths": lambda q, a, n: {"problem": f"<image>{q}", "images": [f"{n}.png"], "answer": 4 if a == "4" else a},
+    "llava": lambda q, a, n: {
+        "image": f"{n}.png",
+        "conversations": [{"from": "human", "value": f"<image>{q}"}, {"from": "gpt", "value": a}],
+    },
+    "swift": lambda q, a, n: {"messages": [user(f"<image>{q}")], "images": [f"{n}.png"], "solution": a, "videos": []},
+    "swift_query": lambda q, a, n: {"query": f"<image>{q}", "images": [f"{n}.png"], "response": a, "history": []},
+    "closing_turn": lambda q, a, n: {"prompt": [user(q), {"role": "assistant", "content": a}], "images": [f"{n}.png"]},
+}
+
+
+@pytest.fixture(autouse=True)
+def images(tmp_path):
+    for number, image in enumerate(IMAGES):
+        (tmp_path / f"{number}.png").write_bytes(image)
+
+
+def saved(folder, records, name="a.jsonl"):
+    path, lines = folder / name, "".join(json.dumps(one, default=str) + "\n" for one in records)
+    if name.endswith(".parquet"):
+        pq.write_table(pa.Table.from_pylist(records), path)
+    elif name.endswith(".json"):
+        path.write_text(json.dumps(records, indent=1))
+    elif name.endswith(".gz"):
+        path.write_bytes(gzip.compress(lines.encode()))
+    elif name.startswith("windows"):
+        path.write_text(lines.replace("\n", "\r\n\r\n"), "utf-16")
+    elif name.endswith(".jsonl"):
+        path.write_text(lines, "utf-8-sig")
+    else:
+        datasets.DatasetDict(train=datasets.Dataset.from_list(records)).save_to_disk(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [
+        *((layout, "a.parquet") for layout in LAYOUTS if layout != "easyr1_paths"),
+        *((layout, "a.jsonl") for layout in list(LAYOUTS)[4:]),
+        ("llava", "a.json"),
+        ("swift", "a.jsonl.gz"),
+        ("swift", "windows.jsonl"),
+        ("trl_parts", "saved"),
+    ],
+)
+def test_every_layout_gives_the_same_rows(tmp_path, layout, name):
+    dataset = open_dataset(saved(tmp_path, [LAYOUTS[layout](*row) for row in ROWS], name))
+    for row, (question, answer, n) in zip(dataset.rows(range(2)), ROWS, strict=True):
+        assert (text_of(row.messages), str(row.ground_truth)) == (f"<image>{question}", answer)
+        assert row.images[0].tobytes() == noise(56, 56 + 28 * n, n).tobytes()
+    assert list(map(str, dataset.column("reward_model.ground_truth"))) == ["4", "2020-01-01"]
+    assert len(dataset.fingerprint()) == 16
+
+
+def test_a_split_is_named_after_an_at_sign_and_class_labels_are_their_names(tmp_path):
+    features = datasets.Features(
+        question=datasets.Value("string"), image=datasets.Image(), label=datasets.ClassLabel(names=["cat", "dog"])
+    )
+    rows = datasets.Dataset.from_list([{"question": "?", "image": embedded(0), "label": 1}] * 3, features)
+    datasets.DatasetDict(a=rows, b=rows.select([0])).save_to_disk(tmp_path / "saved")
+    rows.to_parquet(tmp_path / "repo/data/test-00000-of-00001.parquet")
+    rows.select([0]).to_parquet(tmp_path / "repo/data/train-00000-of-00001.parquet")
+    for source, count in (("saved@b", 1), ("saved/a", 3), ("repo@test", 3), ("repo/data/test*", 3)):
+        dataset = open_dataset(f"{tmp_path}/{source}")
+        assert (len(dataset), dataset.row(0).ground_truth, dataset.row(0).images[0].size) == (count, "dog", (56, 56))
+    with pytest.raises(UserError, match="has the splits a, b: choose one"):
+        open_dataset(tmp_path / "saved")
+
+
+def test_other_columns_are_extra_info_and_an_edited_file_is_read_again(tmp_path):
+    for category in ("old", "newer"):
+        dataset = open_dataset(saved(tmp_path, [{"problem": "?", "answer": 1, "category": category}]))
+        assert dataset.row(0).extra_info == {"category": category}
+        assert dataset.column("extra_info.category") == [category]
+
+
+@pytest.mark.parametrize(
+    ("last", "message", "fix"),
+    [
+        ({"solution": "x"}, "answer and solution could each be the label", {"answer_key": "answer"}),
+        ({"question": "x"}, "problem and question could each be the prompt", {"prompt_key": "problem"}),
+        ({"videos": ["a.mp4"]}, "row 299: its videos would never be shown", {"ignore_columns": ["videos"]}),
+        ({"audios": ["a.wav"]}, "row 299: its audios", {"ignore_columns": ["audios"]}),
+        ({"image_2": "1.png"}, "row 299: its image_2", {"image_key": "images"}),
+    ],
+)
+def test_what_would_be_lost_or_guessed_is_refused(tmp_path, last, message, fix):
+    row = {"problem": "?", "answer": "1", "images": ["0.png"]}
+    path = saved(tmp_path, [row] * 299 + [row | last])
+    with pytest.raises(UserError, match=message):
+        open_dataset(path)
+    assert open_dataset(path, **fix).row(299).ground_truth == "1"
+
+
+def test_a_bad_line_costs_its_row_alone(tmp_path):
+    good = json.dumps({"problem": "?", "answer": "1"})
+    (tmp_path / "a.jsonl").write_text("\n".join([good, "{oops", "[" * 100_000, '{"problem": "?"}', good]))
+    rows = list(open_dataset(tmp_path / "a.jsonl").rows(range(5)))
+    assert [isinstance(row, BadRow) for row in rows] == [False, True, True, True, False]
+    assert "row 1: " in str(rows[1]) and "over 1,000 deep" in str(rows[2]) and "its answer is empty" in str(rows[3])
+
+
+def test_a_closing_turn_is_never_shown_beside_a_label_either(tmp_path):
+    prompt = [user("<image>Colour?"), {"role": "assistant", "content": "red"}]
+    path = foreign_file(
+        tmp_path / "a.parquet", prompt=[prompt], images=[["0.png"]], reward_model=[{"ground_truth": "r"}]
+    )
+    row = open_dataset(path).row(0)
+    assert (text_of(row.messages), row.ground_truth) == ("<image>Colour?", "r")
+
+
+@pytest.mark.parametrize("layout", ["easyr1", "trl_parts"])
+def test_a_template_and_a_system_prompt_shape_the_prompt(tmp_path, layout):
+    (tmp_path / "t.jinja").write_text("{{ content | trim }} Hint: {{ hint }}\n")
+    path = saved(tmp_path, [LAYOUTS[layout](*ROWS[0]) | {"hint": "{{ 1 }} <image>"}], "a.parquet")
+    row = open_dataset(path, prompt_template=str(tmp_path / "t.jinja"), system_prompt="No <image> here.").row(0)
+    assert [(one.role, one.content[-1]) for one in row.messages] == [
+        ("system", "No <image> here."),
+        ("user", "How many? Hint: {{ 1 }} <image>"),
+    ]
+    assert len(row.images) == 1
+    with pytest.raises(BadRow, match="'hnt' is undefined"):
+        open_dataset(path, prompt_template="{{ hnt }}").row(0)
+    with pytest.raises(UserError, match="is no file"):
+        open_dataset(path, prompt_template="absent.jinja")
+
+
+def test_a_run_says_what_it_read_and_counts_epochs(tiny, tmp_path, caplog):
+    path = saved(tmp_path, [LAYOUTS["llava"](*row) for row in ROWS * 3])
+    overrides = [f"data.train={path}", "trainer.epochs=1.5", "data.system_prompt=Be brief"]
+    with caplog.at_level("INFO", "vlm_rl"):
+        assert len(train_colours(tiny("qwen2_vl"), tmp_path / "run", *overrides)) == 5
+    assert "prompt: conversations; images: image; label: the assistant's last turn" in caplog.text
+    assert "| Be brief<|im_end|>" in caplog.text and "How many?" in caplog.text
+
+
+def test_a_missing_label_and_a_lost_template_are_refused(tiny, tmp_path):
+    path = saved(tmp_path, [{"problem": "?", "gold": "1", "images": ["0.png"]}])
+    with pytest.raises(UserError, match="has no label: set data.answer_key to one of problem, gold"):
+        vlm_rl.train(["+recipe=vqa_grpo", f"data.train={path}", f"output_dir={tmp_path / 'run'}"])
+    geospot = ["+recipe=geospot_grpo", "data.train='drawn://geospot/train?rows=2'", f"output_dir={tmp_path / 'run'}"]
+    with pytest.raises(UserError, match="prompt_template would be ignored"):
+        vlm_rl.train([*geospot, "data.prompt_template='{{ content }} Quickly'"])
+
+
+def test_further_validation_sets_are_reported_under_their_names(tiny, tmp_path):
+    overrides = colour_overrides(tiny("qwen2_vl"), tmp_path / "run", "eval.num_episodes=-1")
+    same = shutil.copy(tmp_path / "colours.parquet", tmp_path / "same.parquet")
+    sets = [f"+data.val_sets.few={write_colours(tmp_path / 'few.parquet', 3)}", f"+data.val_sets.same={same}"]
+    vlm_rl.train([*overrides, *sets])
+    results = json.loads((tmp_path / "run/eval.json").read_text())
+    for side in results.values():
+        assert (side["val_sets"]["few"]["episodes"], side["val_sets"]["same"]["reward"]) == (3, side["reward"])
+    assert results["model"]["val_sets"]["few"]["differences"]["baseline"]["reward"]["rows"] == 3
+    assert "validation set" in (tmp_path / "run/report.html").read_text() and len(read_metrics(tmp_path / "run")) == 2

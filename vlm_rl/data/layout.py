@@ -1,0 +1,207 @@
+"""Which of a file's columns are the prompt, the images and the label, in verl's layout or another trainer's."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from PIL.Image import Image
+
+from vlm_rl.data.conversations import Turns, as_turns, is_conversation, split_answer
+from vlm_rl.data.prompts import build_messages, escape
+from vlm_rl.data.references import is_inline
+from vlm_rl.data.template import PromptTemplate, as_text
+from vlm_rl.errors import BadRow, UserError
+from vlm_rl.settings import DataSettings
+from vlm_rl.types import Row
+
+VERL_LABEL = "reward_model.ground_truth"
+
+_PROMPTS = ("problem", "question", "messages", "conversations", "query")
+_ANSWERS = ("answer", "answers", "solution", "ground_truth", "label", "target")
+_IMAGES = re.compile(r"(image|img|photo|picture)s?(_?(url|path|file|bytes)s?)?", re.IGNORECASE)
+_MEDIA = re.compile(r"(image|img|photo|picture)(s|_?\d+)?|(video|audio)s?(_?(url|path|file|bytes)s?)?", re.IGNORECASE)
+_MEDIA_FILE = re.compile(
+    r"\S[^\n]{0,2000}\.(jpe?g|png|webp|gif|bmp|tiff?|avif|mp4|mov|mkv|webm|avi|wav|mp3|flac)", re.I
+)
+
+
+class Layout:
+    """`names` are the file's dotted column names, and `first` is one of its rows. `where` opens each message."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        first: Mapping[str, Any],
+        settings: DataSettings,
+        template: PromptTemplate | None,
+        where: str,
+        class_names: Mapping[str, Sequence[str]],
+    ) -> None:
+        self._settings, self._template, self._where, self._names = settings, template, where, names
+        self.columns = [name for name in names if "." not in name or name in first]
+        self.columns = [name for name in self.columns if name not in settings.ignore_columns]
+        usual = ["prompt"] if "prompt" in self.columns else _PROMPTS
+        self.prompt = self._choose("prompt_key", "the prompt", usual)
+        if not self.prompt and (not template or "content" in template.variables):
+            raise self._missing("prompt_key", "prompt", ", or convert the file with vlm_rl.data_prep.table")
+        usual = ["reward_model"] if "reward_model" in self.columns else _ANSWERS
+        self.answer = self._choose("answer_key", "the label", usual)
+        if not self.answer and settings.answer_key is None and self.prompt == "query" and "response" in self.columns:
+            self.answer = "response"
+        self._class_names = class_names.get(self.answer, ())
+        self.closes_with_answer = self._closing_answer(first.get(self.prompt)) is not None
+        self.image = self._choose_images(first)
+        self.unread_media = self._other_media(first)
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.answer) or self.closes_with_answer
+
+    def describe(self) -> str:
+        label = self.answer or ("the assistant's last turn" if self.closes_with_answer else "none")
+        label = VERL_LABEL if label == "reward_model" else label
+        return f"prompt: {self.prompt or 'the template'}; images: {self.image or 'no column'}; label: {label}"
+
+    def row(self, index: int, record: Mapping[str, Any], load: Callable[[Any], Image]) -> Row:
+        if fault := next(filter(None, (self.media_fault(name, record.get(name)) for name in self.unread_media)), None):
+            raise BadRow(fault)
+        fields = {name: None if name == self.image else record.get(name) for name in self.columns}
+        turns, said = split_answer(self._turns(record))
+        own = {name: fields[name] for name in fields if name not in (self.prompt, self.image, self.answer)}
+        extra_info = _mapping(record, "extra_info")
+        if self.answer != "reward_model":
+            extra_info = {name: own[name] for name in own if name != "extra_info"} | extra_info
+        if self._template:
+            values = {name: as_text(value) for name, value in (extra_info | fields).items()}
+            turns = self._template.apply(turns, values | {self.prompt: fields.get(self.prompt)})
+        is_text = not is_conversation(record.get(self.prompt)) and bool(turns)
+        if system := self._settings.system_prompt or "":
+            others = [turn for turn in turns if turn["role"] != "system"]
+            turns = [{"role": "system", "content": escape(system)}, *others]
+        fields["prompt"] = turns[-1]["content"] if is_text else turns
+        label = self.label(_at(record, self.answer), said)
+        if label is None and self.answer not in ("", "reward_model"):
+            raise BadRow(f"its {self.answer} is empty: fill it in, or set data.answer_key='' if no reward needs labels")
+        messages = build_messages(turns, record.get(self.image), load)
+        return Row(index, messages, label, source_name(record.get("data_source")), extra_info, fields, system)
+
+    def label(self, cell: Any, said: str | None) -> Any:
+        if self.answer == "reward_model":
+            cell = _mapping({"reward_model": cell}, "reward_model").get("ground_truth")
+        elif self._class_names and isinstance(cell, int):
+            cell = self._class_names[cell] if 0 <= cell < len(self._class_names) else None
+        return said if cell is None and self._settings.answer_key != "" else cell
+
+    def labels(self, read: Callable[[str], list[Any]]) -> list[Any]:
+        """Every row's, through `read(column)`. A bad row has None."""
+        cells = read(self.answer or "reward_model")
+        said = map(self._closing_answer, read(self.prompt)) if self.closes_with_answer else [None] * len(cells)
+        return [_unless_bad(self.label, cell, own) for cell, own in zip(cells, said, strict=True)]
+
+    def media_fault(self, name: str, value: Any) -> str | None:
+        if not value or (isinstance(value, list) and not any(value)):
+            return None
+        kind = next((kind for kind in ("video", "audio") if kind in name.lower()), None)
+        fix = f"{kind} is not supported, so remove such rows" if kind else "gather a row's images in one column"
+        return f"its {name} would never be shown to the model: {fix}, or set data.ignore_columns=[{name}]"
+
+    def _turns(self, record: Mapping[str, Any]) -> Turns:
+        turns = as_turns(record.get(self.prompt)) if self.prompt else []
+        if self.prompt == "query" and "history" in self.columns:
+            pairs = record.get("history") or []
+            if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+                raise BadRow(f"its history is {pairs!r:.60}: make it a list of [query, response] pairs")
+            roles = ("user", "assistant")
+            turns[:0] = [{"role": role, "content": pair[side]} for pair in pairs for side, role in enumerate(roles)]
+        system = record.get("system") if "system" in self.columns and self.answer != "reward_model" else None
+        if system and all(turn["role"] != "system" for turn in turns):
+            turns.insert(0, {"role": "system", "content": system})
+        return turns
+
+    def _closing_answer(self, prompt: Any) -> str | None:
+        return _unless_bad(lambda: split_answer(as_turns(prompt))[1])
+
+    def _choose(self, key: str, what: str, usual: Sequence[str]) -> str:
+        if (chosen := getattr(self._settings, key)) is not None:
+            if chosen and chosen not in (self._names if key == "answer_key" else self.columns):
+                raise self._missing(key, chosen)
+            return chosen
+        if len(found := [name for name in self.columns if name.lower() in usual]) > 1:
+            rivals = " and ".join(found)
+            raise UserError(f"{self._where}: {rivals} could each be {what}: choose with data.{key}={found[0]}")
+        return next(iter(found), "")
+
+    def _choose_images(self, first: Mapping[str, Any]) -> str:
+        if (chosen := self._settings.image_key) is not None:
+            return chosen if chosen in self.columns else ""  # `Dataset` knows whether it is a text-only file
+        named = [name.lower() for name in self.columns if _IMAGES.fullmatch(name)]
+        plain = [name for name in ("images", "image") if name in named]
+        if chosen := self._choose("image_key", "the images", plain[:1] or named):
+            return chosen
+        if others := [name for name in self._others() if _is_media(first.get(name), by_name=True)]:
+            raise UserError(
+                f"{self._where}: its {others[0]} would never be shown to the model: set data.image_key={others[0]}, "
+                f"or data.ignore_columns=[{others[0]}]"
+            )
+        return ""
+
+    def _other_media(self, first: Mapping[str, Any]) -> list[str]:
+        others = [name for name in self.columns if name not in (self.prompt, self.answer, self.image)]
+        if self._settings.image_key is not None:  # the user has chosen among the images
+            return [name for name in others if name not in self._others()]
+        return [name for name in others if _MEDIA.fullmatch(name) or _is_media(first.get(name), by_name=False)]
+
+    def _others(self) -> list[str]:
+        """The columns that are not the prompt, the label, video or audio."""
+        others = (name for name in self.columns if name not in (self.prompt, self.answer))
+        return [name for name in others if not (_MEDIA.fullmatch(name) and re.match("video|audio", name, re.I))]
+
+    def _missing(self, key: str, name: str, alternative: str = "") -> UserError:
+        choices = ", ".join(self.columns)
+        return UserError(f"{self._where} has no column {name!r}: set data.{key} to one of {choices}{alternative}")
+
+
+def is_image_column(name: str) -> bool:
+    return bool(_IMAGES.fullmatch(name))
+
+
+def source_name(value: Any) -> str:
+    """A `data_source` value as text."""
+    return "" if value is None else str(value)
+
+
+def _is_media(value: Any, by_name: bool) -> bool:
+    """Beside a column of images, a file's name is only a note of where one came from."""
+    if isinstance(value, list):
+        return any(_is_media(item, by_name) for item in value[:1])
+    if isinstance(value, Mapping):
+        return {"bytes", "path"} <= value.keys()
+    if isinstance(value, str):
+        return is_inline(value) or (by_name and bool(_MEDIA_FILE.fullmatch(value)))
+    return isinstance(value, bytes)
+
+
+def _at(record: Mapping[str, Any], dotted_name: str) -> Any:
+    if dotted_name in record or "." not in dotted_name:
+        return record.get(dotted_name)
+    parent, _, rest = dotted_name.partition(".")
+    return _at(_mapping(record, parent), rest)
+
+
+def _mapping(record: Mapping[str, Any], column: str) -> dict[str, Any]:
+    value = record.get(column) or {}
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise BadRow(f"{column} is {record[column]!r:.60}: make it a struct or a JSON object")
+    return value
+
+
+def _unless_bad(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except BadRow:
+        return None
