@@ -198,7 +198,7 @@ def test_a_200_megapixel_photo_and_a_panorama_pass_and_a_larger_one_is_never_dec
     for size in [(16384, 12288), (23000, 11500), (65000, 4000)]:
         assert image_size(jpeg_header_of(*size)) == size
     for size in [(20000, 20000), (65000, 65000)]:
-        with pytest.raises(BadRow, match="more than 300,000,000 pixels"):
+        with pytest.raises(BadRow, match="more than 270,000,000 pixels"):
             load_image(jpeg_header_of(*size))
 
 

@@ -178,11 +178,11 @@ def test_a_run_says_what_it_read_and_counts_epochs(tiny, tmp_path, caplog):
 
 def test_a_missing_label_and_a_lost_template_are_refused(tiny, tmp_path):
     path = saved(tmp_path, [{"problem": "?", "gold": "1", "images": ["0.png"]}])
-    with pytest.raises(UserError, match="has no label: set data.answer_key to one of problem, gold"):
+    with pytest.raises(UserError, match=r"has no label: set data\.answer_key to one of problem, gold"):
         vlm_rl.train(["+recipe=vqa_grpo", f"data.train={path}", f"output_dir={tmp_path / 'run'}"])
     geospot = ["+recipe=geospot_grpo", "data.train='drawn://geospot/train?rows=2'", f"output_dir={tmp_path / 'run'}"]
     with pytest.raises(UserError, match="prompt_template would be ignored"):
-        vlm_rl.train([*geospot, "data.prompt_template='{{ content }} Quickly'"])
+        vlm_rl.train([*geospot, "env=geospot", "data.prompt_template='{{ content }} Quickly'"])
 
 
 def test_further_validation_sets_are_reported_under_their_names(tiny, tmp_path):

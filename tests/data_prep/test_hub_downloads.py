@@ -118,3 +118,21 @@ def test_image_urls_are_downloaded_and_a_dead_one_is_named(hub, tmp_path, capsys
     assert f"row 1 (line 3): the image '{base}/gone.jpg'" in refusal(capsys, table, source, tmp_path, "--images", base)
     run(table, source, tmp_path, "--images", base, "--skip-bad-rows")
     assert [record["images"][0]["bytes"] for record in records(tmp_path / "train.parquet")] == [picture(1)]
+
+
+def test_training_reads_a_split_of_a_hub_id(hub, tmp_path):
+    root, address, downloads = hub
+    for split, count in (("train", 3), ("test", 2)):
+        problem = {"images": [embedded(0)], "problem": "<image>Find x.", "answer": split}
+        hub_table(root / f"lab/geometry/data/{split}-00000-of-00001.parquet", [problem] * count)
+    script = """if True:
+        from tests.data.samples import open_dataset
+        rows = open_dataset("lab/geometry@test")
+        print(len(rows), rows.row(1).ground_truth, len(rows.row(1).images))
+        open_dataset("lab/absent@test")
+    """
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "cache"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert result.stdout == "2 test 1\n" and downloads, result.stderr
+    assert "lab/absent is no file or folder, and as a hub data set it cannot be read" in result.stderr

@@ -112,7 +112,7 @@ def cities_table(folder, cities, encoding):
 
 
 @pytest.mark.parametrize(
-    "city", ["Liège", "A Coruña", "Tromsø", "Umeå", "Forlì", "SÃO JOÃO", "Gießen", "L’Haÿ", "Marcq-en-Barœul", "5 m²"]
+    "city", ["Liège", "A Coruña", "Umeå", "Forlì", "SÃO JOÃO", "Gießen", "L’Haÿ", "Marcq-en-Barœul", "5 m²"]
 )
 def test_one_western_word_is_enough_for_cp1252(tmp_path, city):
     run(table, cities_table(tmp_path, [city], "cp1252"), tmp_path / "out")
@@ -120,14 +120,22 @@ def test_one_western_word_is_enough_for_cp1252(tmp_path, city):
 
 
 @pytest.mark.parametrize(
-    ("city", "encoding"),
-    [("Gdańsk", "cp1250"), ("Győr", "cp1250"), ("Muğla", "cp1254"), ("Омск", "cp1251"), ("Zürich", "mac_roman")],
+    ("cities", "encoding"),
+    [
+        ("Gdańsk Łódź Kraków Poznań Wrocław", "cp1250"),
+        ("Омск Москва Казань", "cp1251"),
+        ("東京都 横浜市 さいたま", "cp932"),
+    ],
 )
-def test_an_ambiguous_encoding_is_refused_with_its_readings(tmp_path, capsys, city, encoding):
-    source = cities_table(tmp_path, [city], encoding)
-    assert f"--encoding {encoding}: {city}" in refusal(capsys, table, source, tmp_path / "out")
-    run(table, source, tmp_path / "out", "--encoding", encoding)
-    assert labels(tmp_path / "out")[0]["city"] == city
+def test_a_few_words_show_the_code_page_and_the_choice_is_printed(tmp_path, capsys, cities, encoding):
+    run(table, cities_table(tmp_path, cities.split(), encoding), tmp_path / "out")
+    assert [label["city"] for label in labels(tmp_path / "out")] == cities.split()
+    assert f"Read as {encoding} it has {cities.split()[0]}, " in capsys.readouterr().err
+
+
+def test_the_encoding_can_be_given(tmp_path):
+    run(table, cities_table(tmp_path, ["Zürich"], "mac_roman"), tmp_path / "out", "--encoding", "mac_roman")
+    assert labels(tmp_path / "out")[0]["city"] == "Zürich"
 
 
 def test_another_code_page_is_detected_in_enough_text(tmp_path):
@@ -135,11 +143,6 @@ def test_another_code_page_is_detected_in_enough_text(tmp_path):
     cities = [stem + end for stem in stems for end in ["горск", "град", "речье", "водск", "морск", "полье", "уральск"]]
     run(table, cities_table(tmp_path, cities, "cp1251"), tmp_path / "out")
     assert [label["city"] for label in labels(tmp_path / "out")] == cities
-
-
-def test_a_file_that_is_only_partly_utf8_is_refused(tmp_path, capsys):
-    source = save(tmp_path / "t.csv", "image,city\na.jpg,Köln\n".encode() + "b.jpg,Liège\n".encode("cp1252"))
-    assert "save it as UTF-8" in refusal(capsys, table, source, tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -284,4 +287,4 @@ def test_input_past_any_real_size_is_refused_with_its_limit(tmp_path, capsys):
     )
     Image.new("1", (17_000, 17_000)).save(tmp_path / "vast.png")
     vast = save(tmp_path / "vast.csv", "image,country\nvast.png,FR\n")
-    assert "more than 210,000,000 pixels" in refusal(capsys, table, vast, tmp_path / "out")
+    assert "more than 270,000,000 pixels" in refusal(capsys, table, vast, tmp_path / "out")

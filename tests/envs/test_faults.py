@@ -97,7 +97,8 @@ def test_an_env_that_needs_the_main_thread_is_told_how_to_get_it():
                 return state, (), do_as_told(reply, state), True, {}
             return state, (), 0.0, True, {}
 
-    assert "+env.call_timeout=null" in step(env := Alarmed(), "signal").info["error"]
+    env = Alarmed()
+    assert "+env.call_timeout=null" in step(env, "signal").info["error"]
     env.call_timeout = None
     assert step(env, "signal").reward == step(env_with("do_as_told"), "signal").reward == 1
 

@@ -91,7 +91,7 @@ def test_places(label, right, wrong):
 
 def test_math_verify_grades_what_ours_does_not_and_runs_no_reply(tmp_path):
     require(find_spec("math_verify"), "install the math extra")
-    env, task = build_env("math"), make_task(r"(-\infty, 2]")
-    answers = [r"x \le 2", r"x < 2", f"__import__('os').mkdir('{tmp_path}/ran')"]
+    env, task = build_env("math"), make_task(r"x \le 2")
+    answers = [r"(-\infty, 2]", "x < 2", f"__import__('os').mkdir('{tmp_path}/ran')"]
     assert [play(env, task, f"\\boxed{{{one}}}").info["accuracy"] for one in answers] == [1, 0, 0]
     assert not (tmp_path / "ran").exists()

@@ -13,7 +13,7 @@ from typing import Any
 from PIL import Image
 
 from vlm_rl.data.images import image_size, load_image
-from vlm_rl.data.layout import VERL_LABEL, Layout, is_image_column
+from vlm_rl.data.layout import VERL_COLUMNS, VERL_LABEL, Layout, is_image_column
 from vlm_rl.data.layout import source_name as source_name
 from vlm_rl.data.parquet import class_names
 from vlm_rl.data.prefetch import WORKERS, Prefetcher
@@ -138,7 +138,8 @@ class Dataset:
     def _layout_of(self, file: DataFile) -> Layout:
         first: dict[str, Any] = {}
         with suppress(BadRow):  # named with the other bad rows
-            first = file.row(0)
+            is_verls = "reward_model" in file.schema.names and set(file.schema.names) <= set(VERL_COLUMNS)
+            first = {} if is_verls else file.row(0)
         where = f"{self.key}: {file.name}"
         return Layout(file.column_names(), first, self._settings, self._template, where, class_names(file.schema))
 

@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from vlm_rl.data.references import describe, read_image_bytes, unwrap
 from vlm_rl.errors import BadRow
 
-MAX_PIXELS = 210_000_000
+MAX_PIXELS = 270_000_000
 # Pillow's own limit, which also holds for crops, would refuse the 200 megapixels of a phone's camera.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 

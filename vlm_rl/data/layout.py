@@ -16,6 +16,7 @@ from vlm_rl.settings import DataSettings
 from vlm_rl.types import Row
 
 VERL_LABEL = "reward_model.ground_truth"
+VERL_COLUMNS = ("data_source", "prompt", "images", "ability", "reward_model", "extra_info")
 
 _PROMPTS = ("problem", "question", "messages", "conversations", "query")
 _ANSWERS = ("answer", "answers", "solution", "ground_truth", "label", "target")

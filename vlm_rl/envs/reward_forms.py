@@ -57,12 +57,16 @@ def adapt(function: Callable[..., Any], options: Mapping[str, Any], key: str) ->
         columns = tuple(name for name in required if name not in _TRL)
         check_arguments(function, options, key, given=[*_TRL, *columns])
         return _as_trl(call, names, style), Form(takes_group=True, columns=columns)
-    if first in ("predict", "predict_str", "predicts") and len(names) > 1 and names[1].startswith("ground_truth"):
+    if (
+        first in ("predict", "predict_str", "model_output", "predicts")
+        and len(names) > 1
+        and names[1].startswith("ground_truth")
+    ):
         check_arguments(function, options, key, given=names[:2])
         return _as_pairs(call, first == "predicts"), Form(takes_group=first == "predicts", needs_label=True)
     kind = getattr(inspect.getmodule(function), "REWARD_TYPE", None)
-    is_easyr1 = first.startswith("reward_input") or kind or (len(named) == 1 and first.endswith("s"))
-    if is_easyr1 and required == [first] and first not in ("reply", "replies"):
+    takes_one = required == [first] and (kind or (len(named) == 1 and first.endswith("s")))
+    if first.startswith("reward_input") or (takes_one and first not in ("reply", "replies")):
         kind = kind or ("sequential" if first == "reward_input" else "batch")
         if kind not in ("batch", "sequential"):
             raise UserError(f'{key}: its file has REWARD_TYPE = {kind!r}: make it "batch" or "sequential"')
@@ -75,6 +79,11 @@ def adapt(function: Callable[..., Any], options: Mapping[str, Any], key: str) ->
         )
     check_arguments(function, options, key, given=names[:2])
     return call, Form(takes_group=first == "replies", compares=first == "replies")
+
+
+def makes_a_reward(target: Callable[..., Any]) -> bool:
+    """Whether it is called with the options alone: a class, or a function such as TRL's `get_cosine_scaled_reward`."""
+    return inspect.isclass(target) or "Callable" in str(inspect.signature(target).return_annotation)
 
 
 def columns_of(row: Row) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from vlm_rl.envs.options import require_number
-from vlm_rl.envs.reward_forms import Form, adapt
+from vlm_rl.envs.reward_forms import Form, adapt, makes_a_reward
 from vlm_rl.envs.reward_workers import Workers
 from vlm_rl.errors import UserError
 from vlm_rl.types import Task
@@ -43,9 +43,9 @@ class Part:
         self._prepared: list[tuple[GroundTruths, bool]] = []
         self._workers: Workers | None = None
         self._moving = threading.Lock()
-        if inspect.isclass(target):
+        if makes_a_reward(target):
             check_arguments(target, options, self.key)
-        self.is_built = bool(self.weight) or not inspect.isclass(target)
+        self.is_built = bool(self.weight) or not makes_a_reward(target)
         if self.is_built and processes:
             self._workers, self.concurrency = Workers(name, self._config, processes), processes
             self.form, self.place, self.is_costly, self.has_prepare = self._workers.describe()
@@ -76,7 +76,7 @@ class Part:
 
     def _build(self, target: Any, options: dict[str, Any]) -> None:
         self._function = target
-        if inspect.isclass(target):
+        if makes_a_reward(target):
             try:
                 self._function, options = target(**options), {}
             except Exception as error:

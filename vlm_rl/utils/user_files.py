@@ -4,6 +4,7 @@ import ast
 import importlib
 import importlib.util
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -28,7 +29,7 @@ _added_folders: list[Path] = []
 class _Finder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         parent, _, spelled = name.rpartition(".")
-        if parent != __name__:
+        if parent != __name__ or not re.fullmatch("(?:[0-9a-f]{2})+", spelled):
             return None
         file = Path(os.fsdecode(bytes.fromhex(spelled)))
         _offer_siblings(file.parent)

@@ -177,10 +177,8 @@ class _Scan:
         after = self.keys[stop] if self.gaps[stop] in (" ", "-") else ""
         if after in _NAMED_AFTER_A_PLACE and not (self.labelled and after == "county"):
             return None
-        if (
-            _IN_A_STREET_NAME.search(self.text, max(0, self.words[first].start() - 60), self.words[first].start())
-            and not after_name
-        ):
+        start, is_known = self.words[first].start(), any(place.fame(key) >= _FAMOUS for place in places)
+        if _IN_A_STREET_NAME.search(self.text, max(0, start - 60), start) and not (after_name and is_known):
             return None
         if after in _KIND_WORDS:  # Washington State, Luxembourg City
             kinds = ("region", "area") if after in REGION_WORDS else ("city",)
