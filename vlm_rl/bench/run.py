@@ -94,7 +94,7 @@ class Benchmark:
         kinds = first + [SEEN if part == "seen" else NEW] * (1 if part == "ablations" else self.steps)
         turns = [(side, kind) for kind in kinds for side in sides]
         turns += [(OURS, kind) for kind in (ABLATIONS if part == "ablations" else [PROFILED] * self.profile)]
-        # Two models and their optimisers do not fit one GPU together, nor some loads a laptop. Then each side runs alone.
+        # Two models and their optimisers do not fit one GPU together, nor a laptop under a large load.
         is_apart = work.device == "cuda" or PARTS[part].is_large
         sittings = [[turn for turn in turns if turn[0] == side] for side in sides] if is_apart else [turns]
         results: Steps = dict(self._baseline_steps) if part == "seen" else {}
