@@ -14,6 +14,8 @@ from vlm_rl.utils.disk import replacing
 
 log = logging.getLogger(__name__)
 
+_FOUND_NOW = {"data.prompt_key": "prompt", "data.image_key": "images"}  # an earlier release's defaults
+
 
 def write_settings(settings: Settings, folder: Path) -> None:
     with replacing(folder / "config.yaml") as partial:
@@ -55,6 +57,7 @@ def _changes(settings: Settings, folder: Path) -> dict[str, tuple[Any, Any]]:
         for values in (asdict(Settings()), yaml.safe_load(path.read_bytes()), asdict(settings))
     )
     then = defaults | stored  # an earlier release did not have every key
+    then |= {key: None for key, usual in _FOUND_NOW.items() if then[key] == usual and now[key] is None}
     keys = [key for key in then | now if key not in ("resume", "output_dir")]
     return {key: (then.get(key), now.get(key)) for key in keys if then.get(key) != now.get(key)}
 

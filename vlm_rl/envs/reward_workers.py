@@ -13,6 +13,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from vlm_rl.errors import UserError
+from vlm_rl.utils.targets import describe_error, split_target
 
 _POLL_SECONDS = 0.1  # a thread can be stopped only between waits
 _PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from vlm_rl.envs.reward_workers import serve; serve()"
@@ -44,6 +45,11 @@ class Workers:
     """Each builds the part from its config. A caller that is stopped while it waits takes its worker with it."""
 
     def __init__(self, name: str, config: Mapping[str, Any], count: int) -> None:
+        if sys.orig_argv[1:3] == ["-c", _PROGRAM]:
+            raise UserError('its workers import your script: put its work under `if __name__ == "__main__":`')
+        module, function = split_target(config["_target_"])
+        if module == "__main__" and (script := getattr(sys.modules[module], "__file__", None)):
+            config = {**config, "_target_": f"{script}:{function}"}
         self._name, self._config, self._count = name, config, count
         self._prepared: list[tuple[list[Any], bool]] = []
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
@@ -102,7 +108,6 @@ def serve() -> None:
 
     from vlm_rl.envs.reward_part import Part
     from vlm_rl.utils import background
-    from vlm_rl.utils.targets import describe_error
 
     background.event_loop = cache(asyncio.new_event_loop)  # so that coroutines run on the main thread too
     pipe, part = Connection(int(sys.argv[1])), None

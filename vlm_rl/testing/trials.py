@@ -82,10 +82,18 @@ def _trial(code: Code, overrides: Sequence[str]) -> Iterator[tuple[Settings, str
         settings.output_dir = scratch
         if not any(item.startswith(("model.path=", "model=")) for item in overrides):
             settings.model.path = str(write_tiny_model("qwen2_5_vl", Path(scratch, "model")))
-        yield settings, code if isinstance(code, str) else f"{__name__}.tried", trial
+        yield settings, _name_of(code), trial
         if settings.env == {"_target_": "vlm_rl.envs.BaseEnv"}:
             settings.env["rewards"] = {"arbitrary": {"_target_": f"{__name__}.arbitrary_reward"}}
         _run(settings, trial)
+
+
+def _name_of(code: Code) -> str:
+    """Its own, if it has one by which a worker process could find it."""
+    if isinstance(code, str):
+        return code
+    module, name = getattr(code, "__module__", ""), getattr(code, "__name__", "")
+    return f"{module}.{name}" if getattr(sys.modules.get(module), name, None) is code else f"{__name__}.tried"
 
 
 def _run(settings: Settings, trial: Trial) -> None:
