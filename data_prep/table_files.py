@@ -76,7 +76,7 @@ def _delimited(path: str, columns: Columns, encoding: str) -> Table:
 
     def rows(separator: str, strict: bool, quoted: bool = True) -> Rows:
         with open_text(path, encoding) as file:
-            quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+            quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
             reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting)
             line = 1
             try:

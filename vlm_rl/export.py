@@ -85,7 +85,9 @@ def _write_config(base: Path, dtype: str, folder: Path) -> None:
 def _write_stop_tokens(base: Path, family: Any, folder: Path) -> None:
     """Training stops where the template ends a turn, which the base's own generation config may not name."""
     path = folder / "generation_config.json"
-    stored = next((json.loads(one.read_bytes()) for one in (base / path.name, path) if one.exists()), {})
+    stored: dict[str, Any] = next(
+        (json.loads(one.read_bytes()) for one in (base / path.name, path) if one.exists()), {}
+    )
     stored.pop("_from_model_config", None)  # or transformers may take the config's ids instead
     stop_ids = sorted(family.stop_ids, key=lambda id_: (id_ != family.end_of_turn_id, id_))
     path.write_text(json.dumps(stored | {"eos_token_id": stop_ids}, indent=2))

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,7 +69,8 @@ class Backend(ABC):
             return scores.logprobs.new_zeros(())
 
         placement = self._pass([Bundle(group.prompt, group.episodes) for group in groups], keep, reference)
-        found = (Scores(*map(torch.tensor, parts)) for _, parts in sorted(placement.to_owners(results).items()))
+        by_episode = (map(torch.tensor, parts) for _, parts in sorted(placement.to_owners(results).items()))
+        found = starmap(Scores, by_episode)
         return {group: [next(found) for _ in group.episodes] for group in groups}
 
     def train_step(self, groups: Sequence[Group], loss: LossFunction, step: int, critic_only: bool = False) -> Step:

@@ -65,6 +65,7 @@ class JsonFile(ArrowFile):
                 datasets.Features({"text": text, "keys": text}),
                 str(cache_folder() / "datasets"),
                 gen_kwargs={"filesystem": filesystem, "path": path, "version": filesystem.ukey(path)},
+                split=datasets.NamedSplit("JSON"),  # for its progress bar
                 writer_batch_size=_BATCH_ROWS,
             )
             with filesystem.open(path, "rb") as file:

@@ -42,7 +42,7 @@ class Layout:
         self._settings, self._template, self._where, self._names = settings, template, where, names
         self.columns = [name for name in names if "." not in name or name in first]
         self.columns = [name for name in self.columns if name not in settings.ignore_columns]
-        usual = ["prompt"] if "prompt" in self.columns else _PROMPTS
+        usual: Sequence[str] = ["prompt"] if "prompt" in self.columns else _PROMPTS
         self.prompt = self._choose("prompt_key", "the prompt", usual)
         if not self.prompt and (not template or "content" in template.variables):
             raise self._missing("prompt_key", "prompt", ", or convert the file with vlm_rl.data_prep.table")

@@ -114,6 +114,7 @@ def serve() -> None:
     with suppress(EOFError, BrokenPipeError):
         while True:
             message = pipe.recv()
+            result: Any = None
             try:
                 if part is None:
                     name, config, prepared = message
@@ -122,7 +123,8 @@ def serve() -> None:
                         part.prepare(ground_truths.copy, evaluation)
                     result = part.form, part.place, part.is_costly, part.has_prepare
                 elif message[0] == "prepare":
-                    result = part.prepare(message[1][0].copy, message[1][1])
+                    ground_truths, evaluation = message[1]
+                    part.prepare(ground_truths.copy, evaluation)
                 else:
                     result = part.score(*message[1])
                 pipe.send((True, result))

@@ -37,7 +37,7 @@ class PlainFamily(ModelFamily):
         if self._max_pixels and (scale := (self._max_pixels / (image.width * image.height)) ** 0.5) < 1:
             image = image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
         inputs = self._process(self._marker, [image.convert("RGB")])
-        shape = inputs["pixel_values"].shape if "pixel_values" in inputs else ()
+        shape: Sequence[int] = inputs["pixel_values"].shape if "pixel_values" in inputs else ()
         grid = (shape[2], shape[3]) if shape[:2] == (1, 3) and len(shape) == 4 else (image.height, image.width)
         return PromptImage(image, grid, int((inputs["input_ids"] == self.image_token_id).sum()))
 

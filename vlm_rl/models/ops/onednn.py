@@ -65,4 +65,5 @@ class _Linear(torch.autograd.Function):
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         _, of_weight, of_bias = context.needs_input_grad
         bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0) if of_bias else None
-        return *linear_gradients(grad, *context.saved_tensors, of_weight=of_weight), bias_grad
+        inputs, weight = context.saved_tensors
+        return *linear_gradients(grad, inputs, weight, of_weight), bias_grad
