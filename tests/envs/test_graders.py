@@ -30,6 +30,7 @@ from vlm_rl.envs.geo3k.expressions import equivalent
         (r"2\sqrt{3}", [r"x = \sqrt{12} \approx 3.46"], [r"\sqrt{12} \approx 5"]),
         ("2/3", [r"0.\overline{6}", r"0.6\bar6", r"0.\dot{6}"], ["0.6", "0.66"]),
         ("1/6", [r"0.1\overline{6}"], [r"0.\overline{16}"]),
+        ("2x", [r"2x \text{ cm}", "2x units"], ["2xm"]),
         ("0.6", [".6"], [r"0.\overline{6}"]),
         ("0", ["1-1", "0.1+0.2-0.3"], ["1e-20"]),
     ],

@@ -46,7 +46,7 @@ _NOT_UNITS = re.compile(
 _KNOWN = "|".join([*(f"(?:{name})s?" for name in _NAMES.values()), *(short for short in _NAMES if len(short) > 1), "m"])
 _POWER = r"(?:(?:square|sq\.?|cubic) )?"
 _TRAILING = re.compile(
-    rf"(?<=[\d}})\]i]) ?{_POWER}(?:{_AS_TEXT}{_POWER}([^{_AS_TEXT}]+){_AS_TEXT}|"
+    rf"(?<=[\d}})\] ]){_POWER}(?:{_AS_TEXT}{_POWER}([^{_AS_TEXT}]+){_AS_TEXT}|"
     rf"(?<![A-Za-z])((?:{_KNOWN})(?: ?(?:/|per) ?(?:{_KNOWN}|[sh]))?))(?: ?\^ ?\{{? ?[23] ?\}}?)?$"
 )
 
