@@ -38,6 +38,8 @@ def export(run_or_checkpoint: str | Path, out: str | Path, adapter: bool = False
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
         partial = Path(scratch, "model")
+        if not adapter:
+            _as_published(model)
         model.save_pretrained(partial)
         base = _base_folder(source)
         _write_processor(base, source, loader.family.image_processor, partial)
@@ -62,6 +64,13 @@ def _check_adapter_is_all(checkpoint: Path, source: ModelSource) -> None:
     names = read_shards(checkpoint, WEIGHTS_FILE)
     if others := [name for name in names if name.startswith("model.") and not is_adapter(name)]:
         raise UserError(f"{checkpoint} also changes {others[0]}, which an adapter would lose: leave out --adapter")
+
+
+def _as_published(model: Any) -> None:
+    """Qwen3-VL's experts are stored as [expert, in, out]. transformers 5 turns them on loading, but not back."""
+    for name, weight in model.named_parameters() if model.config.model_type == "qwen3_vl_moe" else ():
+        if ".experts." in name and weight.shape[1] != weight.shape[2]:  # it goes by the shape
+            weight.data = weight.data.mT.contiguous()
 
 
 def _base_folder(source: ModelSource) -> Path:

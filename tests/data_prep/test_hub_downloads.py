@@ -8,6 +8,8 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, unquote
 
 import pytest
 
@@ -36,21 +38,34 @@ for name, *options in map(str.split, sys.argv[1:]):
 """
 
 
+def entry(file, repository):
+    kind, name = "file" if file.is_file() else "directory", file.relative_to(repository).as_posix()
+    return {"type": kind, "path": name, "size": file.stat().st_size, "oid": "0"}
+
+
 @pytest.fixture
 def hub(tmp_path):
     root, downloads = tmp_path / "hub", []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            match = re.match(r"(?:/api)?/datasets/(\w+/\w+)(?:/(tree|resolve)/\w+/?([^?]*))?", self.path)
+            match = re.match(
+                r"(?:/api)?/datasets/(\w+/\w+)(?:/(tree|resolve|paths-info)/\w+/?([^?]*))?", unquote(self.path)
+            )
             if not match or not (path := root / match[1] / (match[3] or "")).exists():
-                return self.send_error(404)
+                self.send_response(404)
+                self.send_header(
+                    "X-Error-Code", "EntryNotFound" if match and (root / match[1]).exists() else "RepoNotFound"
+                )
+                return self.end_headers()
             if match[2] == "resolve":
                 body = path.read_bytes()
                 downloads.extend([match[3]] if self.command == "GET" else [])
-            elif match[2] == "tree":
-                names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
-                body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]).encode()
+            elif match[2]:
+                asked = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()).get("paths")
+                listed = path.glob("**/*" if "recursive=true" in self.path.lower() else "*")
+                files = filter(Path.exists, map(path.joinpath, asked)) if asked else listed
+                body = json.dumps([entry(file, root / match[1]) for file in files]).encode()
             else:
                 body = json.dumps({"id": match[1], "sha": COMMIT}).encode()
             self.send_response(200)
@@ -58,9 +73,9 @@ def hub(tmp_path):
             self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+            self.wfile.write(body if self.command != "HEAD" else b"")
 
-        do_HEAD = do_GET
+        do_HEAD = do_POST = do_GET
 
         def log_message(self, *_):
             pass
@@ -126,6 +141,8 @@ def test_training_reads_a_split_of_a_hub_id(hub, tmp_path):
         problem = {"images": [embedded(0)], "problem": "<image>Find x.", "answer": split}
         hub_table(root / f"lab/geometry/data/{split}-00000-of-00001.parquet", [problem] * count)
     script = """if True:
+        import datasets
+        datasets.config.USE_PARQUET_EXPORT = False  # or it would ask a second server
         from tests.data.samples import open_dataset
         rows = open_dataset("lab/geometry@test")
         print(len(rows), rows.row(1).ground_truth, len(rows.row(1).images))
@@ -133,6 +150,7 @@ def test_training_reads_a_split_of_a_hub_id(hub, tmp_path):
     """
     environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     environment |= {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "cache"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert result.stdout == "2 test 1\n" and downloads, result.stderr
     assert "lab/absent is no file or folder, and as a hub data set it cannot be read" in result.stderr

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -93,6 +94,12 @@ def test_an_export_keeps_the_published_layout_and_stops_where_training_did(folde
     assert exported == base | {"torch_dtype": "bfloat16"} and "rope_scaling" in exported
     model = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
     assert model.generation_config.eos_token_id == [turn_end, text_end]
+
+
+def test_an_export_stores_experts_as_they_were_published(tiny, tmp_path):
+    train_colours(base := Path(tiny("qwen3_vl_moe")), tmp_path / "run", "trainer.total_steps=1", "optim.lr=0")
+    export(tmp_path / "run", tmp_path / "out")
+    torch.testing.assert_close(*(load_file(one / "model.safetensors") for one in (tmp_path / "out", base)))
 
 
 def scored(family, env, said, ends=True):
