@@ -96,7 +96,10 @@ def test_uneven_replies_have_their_median_and_a_long_tail():
     assert abs(median(lengths) - 200) < 2 and max(lengths) > 700 and lengths != sorted(lengths)
 
 
-def test_the_limit_is_a_little_under_the_arithmetic_that_an_update_really_does(tiny):
+def test_the_limit_is_a_little_under_the_arithmetic_that_an_update_really_does(tiny, monkeypatch):
+    monkeypatch.setattr(
+        "vlm_rl.models.ops.onednn.is_faster", lambda: False
+    )  # torch's counter does not know its products
     policy, image = load_policy(tiny("qwen2_vl"), freeze_vision=False), noise(56, 56)
     work = Workload("", False, "cpu", "float32", groups=1, group_size=2, new_tokens=4, image_size=56, train_vision=True)
     group = group_of(policy.family, ask(image, QUESTION), [[50, 51, 52, 53], [54, 55, 56, 57]])

@@ -11,11 +11,13 @@ OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in shipped_folder("c
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_shipped_option_composes(option):
-    settings = compose(["+recipe=geospot_ppo", option])
+    settings = compose(
+        ["+recipe=geospot_ppo", option, *["algorithm.teacher=a/model"] * (option == "algorithm=distill")]
+    )
     group, _, name = option.partition("=")
     if group in ("algorithm", "backend", "rollout", "curriculum"):
         assert name.startswith(getattr(settings, group).name)
-    elif group == "env" and name not in ("mix", "custom"):
+    elif group == "env" and name not in ("mix", "custom", "math"):
         assert list(Tasks(settings).envs) == [name.removesuffix("_laptop")]
 
 

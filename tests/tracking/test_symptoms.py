@@ -41,11 +41,14 @@ def test_each_symptom_is_named_once_with_its_fix(options, kind, words):
         {"labels": "aaaaaab"},  # right answers to lopsided data
         {"info": {"parsed": 1.0, "reward/format": 0.0}},
         {"rewards": (1,), "scripted": True},
-        {"rewards": (None, None)},
     ],
 )
-def test_a_healthy_or_supervised_or_failed_step_gets_none_of_these_warnings(options):
+def test_a_healthy_or_supervised_step_gets_no_warning(options):
     assert said(batch(**options)) == []
+
+
+def test_a_failed_step_is_called_that_and_nothing_else():
+    assert [kind for _, kind, _ in said(batch(rewards=(None, None)))] == ["failed"]
 
 
 def test_a_lasting_symptom_is_said_ever_more_rarely():

@@ -1,4 +1,4 @@
-"""On-policy distillation (Agarwal et al. 2024; Lu 2025): the reverse KL to a teacher, on the policy's own samples."""
+"""On-policy distillation: the reverse KL to a teacher, on the policy's own samples."""
 
 from dataclasses import replace
 

@@ -8,7 +8,7 @@ from vlm_rl.types import Reply, Task
 
 
 def majority_vote(replies: Sequence[Reply], task: Task) -> list[float]:
-    """1 for the group's commonest answer, as in TTRL (Zuo et al. 2025). An empty or cut-off reply has no vote."""
+    """1 for the group's commonest answer. An empty or cut-off reply has no vote."""
     answers = ["" if reply.truncated else final_answer(reply.text).casefold().strip(" .!") for reply in replies]
     votes = Counter(filter(None, answers))
     return [float(votes[answer] == max(votes.values(), default=1)) for answer in answers]
