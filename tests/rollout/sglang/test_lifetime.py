@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.helpers import read_metrics
 from tests.rollout.sglang.servers import largest_gap, train_mixed, wait_for
@@ -60,6 +61,9 @@ def test_overlap_survives_a_killed_scheduler_and_no_server_outlives_a_killed_tra
     config = json.loads(Path(model, "config.json").read_text())
     config["vision_config"]["deepstack_visual_indexes"] = [0, 1, 2]  # SGLang takes three for granted, as in real ones
     Path(model, "config.json").write_text(json.dumps(config))
+    weights = load_file(stored := Path(model, "model.safetensors"))
+    third = {name.replace("list.1.", "list.2."): one.clone() for name, one in weights.items() if "list.1." in name}
+    save_file(weights | third, stored, {"format": "pt"})
     own = ("rollout=sglang", f"rollout.python={sglang_python}", "rollout.max_staleness=1", "trainer.total_steps=1000")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["vlm_rl.job.build"])
