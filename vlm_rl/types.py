@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -44,6 +44,14 @@ class Row:
 
 def images_in(messages: Observation) -> tuple[Image, ...]:
     return tuple(part for message in messages for part in message.content if not isinstance(part, str))
+
+
+def replace_images(messages: Observation, images: Iterable[Image]) -> Observation:
+    supply = iter(images)
+    return tuple(
+        Message(message.role, tuple(part if isinstance(part, str) else next(supply) for part in message.content))
+        for message in messages
+    )
 
 
 def text_of(messages: Observation) -> str:

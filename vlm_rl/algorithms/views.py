@@ -10,7 +10,7 @@ from vlm_rl.algorithms.batch import GroupScores
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.settings.algorithm import ViewSettings
-from vlm_rl.types import Episode, Group, Message, Observation, Prompt, images_in
+from vlm_rl.types import Episode, Group, Observation, Prompt, images_in, replace_images
 from vlm_rl.utils.collectives import shared_errors
 from vlm_rl.utils.hooks import Hook, describe_value
 from vlm_rl.utils.seeds import derive_seed
@@ -46,7 +46,7 @@ class View:
             for image, seen in zip(images_in(messages), original.images, strict=True):
                 if seen.digest not in changed:
                     changed[seen.digest] = self._changed(image, derive_seed(group.task.seed, self.name, seen.digest))
-            messages = _with_images(messages, [changed[seen.digest] for seen in original.images])
+            messages = replace_images(messages, [changed[seen.digest] for seen in original.images])
             prompt = family.render(messages) if last_token is None else family.render_next(last_token, messages)
             return replace(prompt, images=tuple(replace(one, transient=bool(self.change)) for one in prompt.images))
 
@@ -97,11 +97,3 @@ def check_vocabulary(policy: ModelFamily, other: ModelFamily, key: str) -> None:
             f"{first} is {ours[first]!r} to the policy, and {repr(theirs[first]) if first in theirs else 'no text'} "
             "to it. Choose a model with the same tokenizer, such as a larger one of the same series."
         )
-
-
-def _with_images(messages: Observation, images: Sequence[Image]) -> Observation:
-    supply = iter(images)
-    return tuple(
-        Message(message.role, tuple(part if isinstance(part, str) else next(supply) for part in message.content))
-        for message in messages
-    )

@@ -46,6 +46,11 @@ def final_answer(text: str) -> str:
     return "".join(wrapped.groups("")) if wrapped else text
 
 
+def comparable_answer(text: str) -> str:
+    """The final answer, spelled so that replies which agree are equal."""
+    return final_answer(text).casefold().strip(" .!")
+
+
 def reference_texts(ground_truth: Any) -> list[str]:
     """The texts in a label: one text or number, a list of them, or a list of texts as JSON."""
     if isinstance(ground_truth, str) and ground_truth.lstrip().startswith("["):

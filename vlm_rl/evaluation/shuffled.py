@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from PIL.Image import Image
 
-from vlm_rl.types import Message, Row
+from vlm_rl.types import Row, replace_images
 
 DONORS_TRIED = 16
 
@@ -25,12 +25,7 @@ def image_digest(image: Image) -> bytes:
 
 
 def with_images(row: Row, images: Iterable[Image]) -> Row:
-    supply = iter(images)
-    messages = tuple(
-        Message(message.role, tuple(part if isinstance(part, str) else next(supply) for part in message.content))
-        for message in row.messages
-    )
-    return replace(row, messages=messages)
+    return replace(row, messages=replace_images(row.messages, images))
 
 
 def choose_donors(shown: Mapping[int, Shown], seed: int) -> dict[int, int]:

@@ -43,6 +43,8 @@ def with_adapter(model: Any, folder: Path) -> tuple[Any, set[str]]:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import AuxiliaryTrainingWrapper
 
+    from vlm_rl.models.parts import is_adapter
+
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
@@ -51,8 +53,8 @@ def with_adapter(model: Any, folder: Path) -> tuple[Any, set[str]]:
         reason = " ".join(str(error).split())
         raise UserError(f"{folder} does not fit its base model ({reason:.400}): check adapter_config.json") from None
     with safe_open(folder / _WEIGHTS, "pt") as file:
-        stored = sum(".lora_" in name for name in file.keys())  # noqa: SIM118 (it is no dict)
-    if stored != (placed := sum(".lora_" in name for name, _ in model.named_parameters())):
+        stored = sum(map(is_adapter, file.keys()))
+    if stored != (placed := sum(is_adapter(name) for name, _ in model.named_parameters())):
         raise UserError(f"{folder} holds {stored} LoRA weights, and its base has a place for {placed}: check both")
     changed = [
         name for name, one in model.named_modules() if isinstance(one, BaseTunerLayer | AuxiliaryTrainingWrapper)

@@ -7,7 +7,7 @@ from statistics import fmean, pstdev
 from sys import intern
 from zlib import crc32
 
-from vlm_rl.envs.answers import final_answer
+from vlm_rl.envs.answers import comparable_answer
 from vlm_rl.tracking.files import Record, plain, to_json
 from vlm_rl.types import Episode, EpisodeSummary, Group, GroupSummary, Metrics, PromptImage, Row, Task
 
@@ -90,7 +90,7 @@ def _answer(episode: Episode) -> str:
     guess = episode.info.get("_guess")
     if guess and isinstance(guess, Mapping):
         return ", ".join(map(str, plain(guess).values()))
-    return final_answer(episode.turns[-1].reply.text if episode.turns else "").casefold().strip(" .!")
+    return comparable_answer(episode.turns[-1].reply.text if episode.turns else "")
 
 
 def _shortened(answer: str) -> str:
