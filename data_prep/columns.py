@@ -42,6 +42,11 @@ _QUESTION = {
     "video": ("(video|audio)s?",),
     "category": ("category", "type", "answertype", "questiontype"),
 }
+_CLASSIFY = {
+    **_COMMON,
+    "question": ("question|prompt",),
+    "label": ("(label|class)name", "labels?", "class|answer|groundtruth|target", "category"),
+}
 _DEGREES = "(dd|deg|degrees|decimal|wgs84)?"
 _PLACE = {
     "country": ("country", "countryname", "countrycode|countryiso2?|iso2|cc|nation|pays|pa[ií]s"),
@@ -111,6 +116,7 @@ def columns_for(env: str, chosen: Mapping[str, str] | None = None, extra: Sequen
         "geo3k": (examples.geo3k, {**_QUESTION, "choices": ("choices|options",)}, ("image", *asked)),
         "vqa": (examples.vqa, _QUESTION, ("image", *asked)),
         "nlvr2": (examples.nlvr2, {**_QUESTION, "sentence_id": ("sentenceid",)}, ("image", *asked)),
+        "classify": (examples.classify, _CLASSIFY, ("image", "label")),
         "caption": (
             examples.caption,
             {**_COMMON, "question": ("prompt|question", _CONVERSATION), "answer": (*references, _CONVERSATION)},

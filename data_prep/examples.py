@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vlm_rl.envs.answers import untagged
+from vlm_rl.envs.classify.rewards import label_of
 from vlm_rl.errors import BadRow
 
 from .cells import is_blank, items, place, position, required_text, split_position, text
@@ -16,6 +17,7 @@ GEOSPOT_PROMPT = "Where was this photo taken? Give the country, region, city and
 GEO3K_INSTRUCTION = r"Work it out step by step inside <think> </think> tags, then give the final answer in \boxed{}."
 GEO3K_SOURCE = "hiyouga/geometry3k"  # verl picks its reward by this name
 CAPTION_PROMPT = "Describe the image in one sentence."
+CLASSIFY_PROMPT = "What does this photo show?"
 
 _TRUTH = {"true": "true", "yes": "true", "1": "true", "false": "false", "no": "false", "0": "false"}
 _VQA_TYPES = {"count": "counting", "exist": "existence", "exists": "existence", "attributes": "attribute"}
@@ -106,6 +108,14 @@ def caption(row: Fields, images: Sequence[ImageRef]) -> Example:
     references = _json(_texts(items(row.get("answer")), "caption"))
     prompt = CAPTION_PROMPT if is_blank(row.get("question")) else _question(row, images)
     return Example("caption", prompt, _some(images), references, text(row.get("category")) or "caption", _extra(row))
+
+
+def classify(row: Fields, images: Sequence[ImageRef]) -> Example:
+    label, *others = _texts(items(row.get("label")), "label")
+    if others:
+        raise BadRow(f"there are {1 + len(others)} labels: give one")
+    prompt = CLASSIFY_PROMPT if is_blank(row.get("question")) else _question(row, images)
+    return Example("classify", prompt, _some(images), label_of(label), text(row.get("category")) or label, _extra(row))
 
 
 def custom(env: str, row: Fields, images: Sequence[ImageRef]) -> Example:

@@ -17,8 +17,10 @@ _SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".avif", ".heic"
 _GPS = ExifTags.GPS
 
 
-def photo_names(source: Source) -> list[str]:
-    return [name for name in source.glob("**/*") if name.lower().endswith(_SUFFIXES)]
+def photo_names(source: Source, without_exif: bool = False) -> list[str]:
+    """`without_exif` adds the formats that cannot hold any."""
+    suffixes = _SUFFIXES + (".bmp", ".gif", ".ppm", ".pgm", ".jfif") * without_exif
+    return [name for name in source.glob("**/*") if name.lower().endswith(suffixes)]
 
 
 def read_photos(source: Source, names: list[str]) -> Iterator[Outcome]:

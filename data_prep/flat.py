@@ -93,9 +93,9 @@ class FlatSet:
         return {"train": usable} if usable else {}
 
     def _has_labels(self, table: Table) -> bool:
-        if "answer" not in self.columns.needed:
+        if not (fields := {"answer", "label"}.intersection(self.columns.needed)):
             return True
-        answers = self.columns.candidates(table.header).get("answer", [])
+        answers = self.columns.candidates(table.header).get(fields.pop(), [])
         return any(items(row[column]) for _, row in table.rows for column in answers if column < len(row))
 
 

@@ -1,4 +1,4 @@
-"""Convert your own table (CSV, TSV, xlsx, JSON, JSON Lines, parquet), or a folder of photos with EXIF positions."""
+"""Convert your own table (CSV, TSV, xlsx, JSON, JSON Lines, parquet), or a folder of photos."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from vlm_rl.errors import UserError
 
 from . import command
+from .class_folders import read_class_folders
 from .columns import columns_for
 from .conversion import Options, convert, photos_of
 from .examples import Example
@@ -59,10 +60,14 @@ def convert_table(
         origin = "/".join(filter(None, [files.name, subset, sheet]))
         splits = flat.splits(subset)
     if not splits:
-        if env != "geospot" or images or column or extra or encoding or sheet or not (names := photo_names(files)):
+        names = photo_names(files, env == "classify") if env in ("geospot", "classify") else []
+        if images or column or extra or encoding or sheet or not names:
             raise UserError(f"{files.name} has no table with the columns of {env}: give --source the table itself")
-        note(f"{files.name}: reading the EXIF positions of {len(names):,} photos")
-        splits = {"train": read_photos(files, names)}
+        if env == "classify":
+            splits = read_class_folders(files, names)
+        else:
+            note(f"{files.name}: reading the EXIF positions of {len(names):,} photos")
+            splits = {"train": read_photos(files, names)}
     if split:
         if len(splits) > 1:
             raise UserError(f"{files.name} has the splits {list(splits)}: leave out --split, or name one table")
@@ -91,7 +96,11 @@ def _frame_name(frame: "DataFrame") -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = command.new_parser("table", __doc__)
     add = parser.add_argument
-    add("--env", default="geospot", help="geospot (default), vqa, geo3k, nlvr2, caption, or the name of your own")
+    add(
+        "--env",
+        default="geospot",
+        help="geospot (default), classify, vqa, geo3k, nlvr2, caption, or the name of your own",
+    )
     add("--split", metavar="NAME", help="write NAME.parquet (default: train)")
     command.add_table_options(parser)
     add("--extra", nargs="+", default=(), metavar="COLUMN", help="carry these columns into extra_info, as text")

@@ -2,8 +2,9 @@ import re
 from typing import Any
 
 from vlm_rl.envs.answers import final_answer, untagged
+from vlm_rl.envs.labels import ANSWER, LABEL
 from vlm_rl.errors import BadRow
-from vlm_rl.types import Metrics, Reply, Task
+from vlm_rl.types import Reply, Task
 
 _TRUE_OR_FALSE = re.compile(r"((?:not|never|n['’]t) (?:be |quite |\w+ly )*)?\b(true|false)\b")
 _YES_OR_NO = re.compile(r"\b(yes|no(?! (?!or\b|and\b)\w))\b")  # not the "no" of "there is no dog"
@@ -27,7 +28,9 @@ def read_label(ground_truth: Any) -> bool:
     return label
 
 
-def accuracy(reply: Reply, task: Task) -> Metrics:
+def accuracy(reply: Reply, task: Task) -> dict[str, Any]:
     verdict = read_verdict(reply.text)
-    right = float(verdict == read_label(task.row.ground_truth))
-    return {"score": right, "accuracy": right, "answered": float(verdict is not None)}
+    label = read_label(task.row.ground_truth)
+    right = float(verdict == label)
+    read = {LABEL: str(label).lower(), ANSWER: None if verdict is None else str(verdict).lower()}
+    return {"score": right, "accuracy": right, "answered": float(verdict is not None), **read}
