@@ -1,15 +1,16 @@
 # @package _global_
 defaults:
   - override /env: geospot_laptop
-  - override /data: geospot_drawn
+  - override /data: geospot_markers_drawn
   - override /curriculum: geospot_laptop
   - override /algorithm: ppo_laptop
 
 about: GeoSpot with PPO, sized for a laptop. Its full-size sibling is geospot_ppo_qwen3vl_4b.
 trainer:
   total_steps: 16
+  sft_steps: ${if_below:8,${trainer.total_steps}}  # teaches the form of an answer; a short trial skips it
   groups_per_batch: 4
 optim:
   lr: 8e-6
 sampling:
-  max_new_tokens: 16
+  max_new_tokens: 48

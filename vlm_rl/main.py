@@ -5,12 +5,18 @@ import json
 import logging
 import math
 import os
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from vlm_rl.config import note_changed_settings, refuse_to_replace, resume_command, run_command, write_settings
+from vlm_rl.config import (
+    note_changed_settings,
+    refuse_to_replace,
+    resume_command,
+    run_command,
+    with_rows_of,
+    write_settings,
+)
 from vlm_rl.config.validation import validate_training
 from vlm_rl.errors import UserError
 from vlm_rl.job.launch import count_ranks, launch, under_torchrun
@@ -37,8 +43,16 @@ def train(settings: Settings) -> float | None:
     settings.backend.check_ranks(count_ranks(settings))
     gc.collect()  # an earlier job of a sweep may have left its model in a reference cycle
     folder = Path(settings.output_dir)
-    with nullcontext() if under_torchrun() and os.environ["RANK"] != "0" else locked(folder):
-        return launch(partial(run_rank, go_on=resume_command(folder)), settings)
+    job = partial(launch, partial(run_rank, go_on=resume_command(folder)), settings)
+    if under_torchrun() and os.environ["RANK"] != "0":
+        return job()
+    try:
+        with locked(folder):
+            return job()
+    except BaseException:
+        if (folder / "report.html").exists():  # it says "running" for as long as the folder is held
+            refresh(folder)
+        raise
 
 
 def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
@@ -53,6 +67,8 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     check_run_format(folder)
     if not checkpoints_in(folder):
         refuse_to_replace(settings, folder)
+    else:
+        settings = with_rows_of(folder, settings)
     tasks = Tasks(settings)
     train_set = tasks.open("train")
     val_set = tasks.open("val") if settings.eval.num_episodes else None

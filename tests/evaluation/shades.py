@@ -36,6 +36,10 @@ def shades_of(task):
     return [image.getpixel((0, 0))[0] for image in task.row.images]
 
 
+def digest_of(image):
+    return str(image.getpixel((0, 0))[0]) + f"x{image.width}" * (image.width != 4)
+
+
 def player(policy=lambda task: str(shades_of(task)), played=None):
     def episode(task):
         reply = Reply(policy(task), (5,))
@@ -45,7 +49,7 @@ def player(policy=lambda task: str(shades_of(task)), played=None):
     def play(tasks, group_size=1):
         groups = []
         for task in tasks:
-            images = tuple(PromptImage(image, (1, 1), 1, str(image.getpixel((0, 0))[0])) for image in task.row.images)
+            images = tuple(PromptImage(image, (1, 1), 1, digest_of(image)) for image in task.row.images)
             groups.append(Group(task, Prompt((1, 2), images), [episode(task) for _ in range(group_size)]))
         if played is not None:
             played.extend(tasks)

@@ -10,7 +10,8 @@ from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation import constant
 from vlm_rl.tracking import RunLog, write_evaluation
 
-SKEWED = [record(shade) for shade in [1] * 24 + [2, 3, 4, 5] * 4]  # always saying [1] scores 0.6
+# Always saying [1] scores 0.6. No two rows share an image.
+SKEWED = [record(shade, side=4 + row) for row, shade in enumerate([1] * 24 + [2, 3, 4, 5] * 4)]
 
 
 def says(reply):

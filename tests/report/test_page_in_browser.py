@@ -1,25 +1,26 @@
+import io
 import json
 import sys
 
 import pytest
+from PIL import Image
 
 from tests.helpers import colour_overrides
 from tests.report.folders import episode, write_episodes, write_lines, write_pictures, write_run
 from vlm_rl.config import command as config
+from vlm_rl.envs.geospot.gazetteer import gazetteer
 from vlm_rl.eval import evaluate
 from vlm_rl.main import train
 from vlm_rl.report import refresh
 from vlm_rl.tracking.episodes import step_file
+from vlm_rl.utils.disk import locked
 
 MARKUP = '<b>bold</b></script><!--<script><img src=x onerror="alert(1)"> &amp; {{ 7 * 7 }} %{y}'
 
 
 def drawn(page, selector):
-    """Each trace's name and y, once the plot has been scrolled to."""
-    plot = page.locator(f"{selector} .plot")
-    plot.scroll_into_view_if_needed()
-    plot.locator(".trace").first.wait_for(state="attached")
-    return dict(plot.evaluate("node => node.data.filter(one => one.visible).map(one => [one.legendgroup, one.y])"))
+    """Each trace's name and y."""
+    return dict(page.locator(f"{selector} .trace").evaluate_all("all => all.map(one => [one.line.name, one.line.y])"))
 
 
 def chart(title):
@@ -76,7 +77,10 @@ def test_the_verdict_comes_first_and_curves_mark_the_stages(visit, report):
     assert figures == ["0.250", "0.750 0.500 to 0.900", "0.125", "0.375"]
 
     assert drawn(page, chart("Reward")) == {"training": [0.1, 0.2, 0.3], "held out": [0.25, 0.75]}
-    assert page.locator(f"{chart('Reward')} .plot").evaluate("node => node.layout.shapes.map(one => one.x0)") == [1, 3]
+    assert page.locator(f"{chart('Reward')} .stage").evaluate_all("all => all.map(one => one.dataset.step)") == [
+        "1",
+        "3",
+    ]
     assert "hard from step 3" in page.text_content(".stages")
     page.get_by_role("button", name="training").click()
     assert list(drawn(page, chart("Reward"))) == ["held out"]
@@ -91,7 +95,6 @@ def test_episodes_are_paired_and_filtered_on_a_phone(visit, report):
         ["cap"],
     ]
     assert card.locator("img").evaluate_all("all => Promise.all(all.map(one => one.decode()))") == [None] * 3
-    drawn(page, chart("Reward"))
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
     page.select_option("[name=step]", "2")
@@ -146,8 +149,8 @@ def test_whatever_a_run_holds_stays_text(visit, tmp_path):
 
     parts = chart("Reward's parts")
     assert list(drawn(page, parts)) == [MARKUP, "format"]
-    page.locator(f"{parts} .plot").evaluate("node => Plotly.Fx.hover(node, {xval: 1})")
-    assert "<b>bold</b>" in page.text_content(f"{parts} .hoverlayer .legendtext")
+    page.hover(f"{parts} .plot")
+    assert "<b>bold</b>" in page.text_content("#tooltip")
 
 
 def test_geospot_guesses_are_joined_to_the_truth_on_a_map(visit, tmp_path):
@@ -159,12 +162,138 @@ def test_geospot_guesses_are_joined_to_the_truth_on_a_map(visit, tmp_path):
 
     page = visit(refresh(tmp_path / "graded"))
     assert drawn(page, "#within")["Model"] == [results[f"within_{km}km"] for km in (1, 25, 200, 750, 2500)]
-    drawn(page, "#map")
-    land, lines, _, truths = page.locator("#map .plot").evaluate("node => node.data.map(one => one.lat)")
-    assert len(land) > 5000 and len(truths) == 2
-    assert lines == [48.85, truths[0], None]
-    assert page.locator("#map .point").count() == 3
+    assert (page.locator("#map .guess").count(), page.locator("#map .truth").count()) == (1, 2)
+    assert page.get_attribute("#map .miss", "d").startswith("M2.35,-48.85L")
     assert "1 naming no place" in page.text_content("#map")
+
+
+def placed(row, truth, guess, **columns):
+    info = {"_truth_position": truth, "_guess_position": guess, "distance_km": 1.0}
+    return episode(row, f"guess {guess[0]}", info=json.dumps(info), **columns)
+
+
+@pytest.fixture(scope="module")
+def unfinished(tmp_path_factory):
+    """Held-out row 0 and training row 0 are different places."""
+    folder = write_run(tmp_path_factory.mktemp("map") / "run", [{}], finished=False, baseline={"reward": 0.2})
+    write_episodes(step_file(folder / "evaluations", 0, "baseline"), [placed(0, [47, 19], [10, 10])])
+    groups = [placed(row, [-20, 10 * row], [30, 10 * row], slot=11 - row) for row in range(12)]
+    write_episodes(step_file(folder / "episodes", 1), groups)
+    return folder
+
+
+def test_the_map_keeps_every_truth_and_leads_from_a_guess_to_its_episode(visit, unfinished):
+    page = visit(refresh(unfinished))
+    assert page.locator("#map .truth").count() == 13
+    for layer, place, shown in [
+        ("baseline", 0, ["Held out", "row 0"]),
+        *(("model", n, ["Step 1", f"row {n}"]) for n in range(12)),
+    ]:
+        page.locator("#map .plot").scroll_into_view_if_needed()
+        page.mouse.click(*centre(page.locator(f"#map .{layer} .guess").nth(place)))
+        assert texts(page, ".card > div > .tags > *")[:2] == shown and page.locator(".card").count() == 1
+    page.get_by_role("button", name="Show all").click()
+    assert page.locator(".card").count() == 10
+
+
+def centre(locator):
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def test_the_map_zooms_and_has_every_country(visit, unfinished):
+    page = visit(refresh(unfinished))
+
+    def view():
+        return [float(number) for number in page.get_attribute("#map svg", "viewBox").split()]
+
+    page.get_by_role("button", name="Zoom in").click()
+    zoomed = view()
+    page.locator("#map .plot").evaluate("node => node.scrollIntoView()")
+    x, y = centre(page.locator("#map svg"))
+    page.mouse.move(x, y)
+    page.mouse.down()
+    page.mouse.move(x - 100, y, steps=2)
+    page.mouse.up()
+    assert zoomed[2] == 180 and view()[0] > zoomed[0] + 10
+    page.get_by_role("button", name="Whole world").click()
+    assert view()[2] == 360
+
+    biggest = {}
+    for city in gazetteer().cities():
+        if city.country and city.population > 20_000:
+            biggest.setdefault(city.country.name, city.position)
+    near_land = """([places, land]) => places.filter(([, [lat, lon]]) =>
+        !land.isPointInFill(new DOMPoint(lon, -lat)) &&
+        !data.geospot.land.some(line => line.some(([x, y]) => Math.hypot(x - lon, y - lat) < 0.7)))"""
+    assert {"Hungary", "Myanmar", "Serbia", "Singapore"} <= biggest.keys()
+    assert page.evaluate(near_land, [list(biggest.items()), page.query_selector("#map .land")]) == []
+
+
+def test_a_page_says_whether_its_run_is_running_silent_or_stopped(visit, unfinished, monkeypatch):
+    with locked(unfinished):
+        page = visit(refresh(unfinished))
+        assert "running, at step 1 of 3" in page.text_content("header") and "killed" not in page.text_content(
+            "#progress"
+        )
+        monkeypatch.setattr("vlm_rl.report.pages.QUIET_SECONDS", 0)
+        assert "probably killed" in visit(refresh(unfinished)).text_content("#progress")
+    assert "stopped or killed at step 1 of 3" in visit(refresh(unfinished)).text_content("header")
+
+
+def test_episodes_are_sorted_and_the_filters_survive_going_back(visit, report):
+    page = visit(report)
+
+    def rows():
+        return texts(page, ".card > div > .tags > :nth-child(2)")
+
+    page.select_option("[name=step]", "held out")
+    for order, expected in {"worst": [1, 0], "best": [0, 1], "change": [0, 1]}.items():
+        page.select_option("[name=order]", order)
+        assert rows() == [f"row {row}" for row in expected]
+    assert texts(page, ".change") == ["change +1.000"]
+    page.fill("[name=text]", "hat")
+    for leave, come_back in ((lambda: page.goto("data:text/html,"), page.go_back), (lambda: None, page.reload)):
+        leave()
+        come_back()
+        assert (page.input_value("[name=text]"), page.input_value("[name=order]"), rows()) == (
+            "hat",
+            "change",
+            ["row 1"],
+        )
+
+
+def test_an_image_or_a_crop_is_enlarged(visit, report):
+    page = visit(report)
+    for selector in (".card > .images img", ".turn img"):
+        small = page.locator(selector).first
+        small.click()
+        assert page.get_attribute("#enlarged img", "src") == small.get_attribute("src")
+        assert page.locator("#enlarged img").bounding_box()["height"] > 600
+        page.keyboard.press("Escape")
+        assert page.is_hidden("#enlarged")
+
+
+def test_a_curve_zooms_to_a_dragged_range_and_back(visit, report):
+    page, labels = visit(report), f"{chart('Reward')} text"
+    plot = page.locator(f"{chart('Reward')} .plot")
+    whole, (x, y) = texts(page, labels), centre(plot)
+    page.mouse.move(x - 40, y)
+    page.mouse.down()
+    page.mouse.move(x + 20, y)
+    page.mouse.up()
+    assert texts(page, labels) != whole
+    plot.dblclick()
+    assert texts(page, labels) == whole
+
+
+def test_the_page_follows_the_systems_theme(visit, report):
+    page, brightness = visit(report), {}
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        shot = Image.open(io.BytesIO(page.locator(chart("Reward")).screenshot())).convert("L")
+        brightness[scheme] = shot.resize((1, 1), Image.Resampling.BOX).getpixel((0, 0))
+    assert brightness["dark"] < 60 and brightness["light"] > 200
 
 
 def test_a_sweep_over_algorithm_and_learning_rate_ends_in_one_page(visit, tiny, tmp_path, monkeypatch, capsys):

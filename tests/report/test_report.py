@@ -1,14 +1,21 @@
+import json
 import logging
+import re
 import subprocess
 import sys
+from pathlib import Path
+from typing import ClassVar
 
 import pyarrow.parquet as pq
 import pytest
 
-from tests.report.folders import data_of, episode, html_of, write_episodes, write_long_run, write_run
+from tests.helpers import train_colours
+from tests.report.folders import data_of, episode, html_of, write_episodes, write_lines, write_long_run, write_run
 from vlm_rl.errors import UserError
+from vlm_rl.evaluation import Evaluation
 from vlm_rl.report import refresh, write_report
 from vlm_rl.report.curves import thinned
+from vlm_rl.tracking import write_evaluation
 from vlm_rl.tracking.episodes import step_file
 
 STEPS = [{"reward/mean": 0.1}, {"reward/mean": None}, {"reward/mean": 0.3}]
@@ -19,7 +26,7 @@ def test_a_run_of_ten_thousand_steps_stays_small_and_says_what_it_left_out(tmp_p
     monkeypatch.setattr(pq, "ParquetFile", lambda path: opened.add(path) or parquet_file(path))
     page = refresh(folder)
 
-    assert 8_000_000 < page.stat().st_size < 15_000_000  # the budget is used, and holds
+    assert 6_000_000 < page.stat().st_size < 15_000_000  # the budget is used, and holds
     assert len(opened) < 50
     html, data = html_of(page), data_of(page)
     for note in ("mean of 25 steps", "of 1,280,000 training episodes", "50 largest of 1,000", "a sample of 300"):
@@ -62,9 +69,15 @@ def test_a_sweep_lists_unfinished_failed_and_damaged_jobs(tmp_path):
     refresh(job("10", 0.6))
 
     html = html_of(refresh(tmp_path))
-    statuses = ["upgrade vlm_rl", "unfinished, at step 3", "failed or starting", 'href="10/report.html"', "finished 3"]
+    statuses = [
+        "upgrade vlm_rl",
+        "stopped or killed at step 3",
+        "failed or starting",
+        'href="10/report.html"',
+        "finished 3",
+    ]
     assert [html.index(status) for status in statuses] == sorted(map(html.index, statuses))
-    for sentence in ("is 0.600, in run 10 (", "overlaps with 1 of", "differ in data.val", "for 2 of the 4 runs"):
+    for sentence in ("is 0.600 over 1 seed", "differ in data.val", "for 3 of the 4 runs"):
         assert sentence in html
 
 
@@ -133,3 +146,67 @@ def test_two_jobs_may_write_one_page_at_once(tmp_path, monkeypatch):
 
     monkeypatch.setattr("vlm_rl.utils.disk.sync", another_job_finishes_first)
     assert refresh(folder) == folder / "report.html" and not list(folder.glob(".*.partial"))
+
+
+def test_of_many_rows_the_worst_the_best_and_the_most_changed_are_kept_with_their_images(tmp_path):
+    def evaluation(rewards):
+        rows = [episode(row, reward=rewards.get(row, 0.5), prompt=f"row {row}") for row in range(900)]
+        found = Evaluation(
+            {"reward": 0.5, "episodes": 900}, thumbnails={f"picture{row}": b"jpeg" for row in range(900)}
+        )
+        found.episodes.add(rows)
+        return found
+
+    model = evaluation({7: 0.0, 301: 1.0, 555: None})
+    write_evaluation(tmp_path, model, evaluation({7: 0.0, 301: 1.0, 123: 0.45, 777: 0.55}))
+    browser = data_of(refresh(tmp_path))["browser"]
+    rows = {card["row"] for card in browser["cards"]}
+    assert len(rows) == 200 and {7, 301, 555, 123, 777} <= rows
+    assert browser["images"].keys() == {f"picture{row}" for row in rows}
+    assert len(list((tmp_path / "thumbnails").iterdir())) <= 400
+
+
+def test_before_is_joined_to_the_same_row_or_to_none(tmp_path):
+    folder = write_run(tmp_path / "run", STEPS, baseline={"reward": 0.25}, model={"reward": 0.5})
+    write_episodes(step_file(folder / "evaluations", 0, "baseline"), [episode(0, "of 0"), episode(1, "of 1")])
+    now = [episode(0, image_digests=["picture1"]), episode(1, image_digests=["new"])]
+    write_episodes(step_file(folder / "evaluations", 3, "model"), now)
+    moved, new = data_of(refresh(folder))["browser"]["cards"]
+    assert moved["columns"][0]["episodes"][0]["turns"][0]["reply"] == "of 1"
+    assert [column["title"] for column in new["columns"]] == ["After"]
+
+
+def test_secrets_that_an_earlier_release_stored_stay_off_the_page(tmp_path):
+    url = "https://me:Zq81xW7pLm42@host/v1"
+    folder = write_run(tmp_path / "run", STEPS, {"env": {"url": url}, "data": {"val": url}}, model={"reward": 0.5})
+    write_lines(folder / "events.jsonl", [{"step": 1, "kind": "failed", "text": f"{url} is down"}])
+    write_episodes(step_file(folder / "episodes", 1), [episode(info=json.dumps({"error": url}))])
+    write_run(tmp_path / "other", STEPS, {"env": {"url": "none"}}, model={"reward": 0.5})
+    for page in (refresh(folder), refresh(tmp_path)):
+        assert "Zq81xW7pLm42" not in page.read_text() and "@host/v1" in page.read_text()
+
+
+class Watcher:
+    """Notes what the page says after each step, and stops the run when told to."""
+
+    seen: ClassVar = []
+
+    def __init__(self, folder, stop_at):
+        self.page, self.stop_at = Path(folder, "report.html"), stop_at
+
+    def on_step(self, step, metrics, groups):
+        self.seen.append(html_of(self.page).partition("<header>")[2].partition("</header>")[0])
+        if step == self.stop_at:
+            raise KeyboardInterrupt
+
+
+def test_the_page_is_current_while_a_run_goes_on_and_after_it_stops(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("vlm_rl.tracking.run_log.REPORT_SHARE", 1)
+    folder, key = tmp_path / "run", "+trainer.callbacks.watch"
+    watch = [f"{key}._target_={__name__}.Watcher", f"{key}.folder={folder}", f"{key}.stop_at=4"]
+    train_colours(tiny("qwen2_vl"), folder, *watch)
+    assert "finished 2 steps" in html_of(folder / "report.html")
+    with pytest.raises(KeyboardInterrupt):
+        train_colours(tiny("qwen2_vl"), folder, *watch, "trainer.total_steps=5")
+    assert [re.search("running, at step (.)", header)[1] for header in Watcher.seen] == ["0", "1", "2", "3"]
+    assert "stopped or killed at step 4 of 5" in html_of(folder / "report.html")

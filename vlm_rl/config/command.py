@@ -28,7 +28,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from vlm_rl.config.catalog import find_recipes, help_text
-from vlm_rl.config.stored import dotted_items
+from vlm_rl.config.stored import dotted_items, hide_secrets_in
 from vlm_rl.config.validation import validate
 from vlm_rl.errors import UserError, exit_on_user_error
 from vlm_rl.job.launch import under_torchrun
@@ -50,10 +50,11 @@ def run_command(command: Callable[[Settings], Any], about: str, writes_folder: b
     def job(config: DictConfig) -> Any:
         _remember(program)  # a launcher may run the job in a fresh process
         log_to_console()
+        if sweeping := HydraConfig.get().mode == RunMode.MULTIRUN:
+            hide_secrets_in(Path(HydraConfig.get().sweep.dir, "multirun.yaml"))
         settings = to_settings(config)
         if not writes_folder:
             return command(settings)
-        sweeping = HydraConfig.get().mode == RunMode.MULTIRUN
         if under_torchrun() and (sweeping or not settings.output_dir):
             raise UserError(
                 "under torchrun, every rank needs the same folder: set output_dir, and leave out --multirun"
@@ -167,6 +168,7 @@ def _register(config_dir: str | None = None, writes_folder: bool = False) -> Non
         "folder", lambda chosen, default: os.path.expanduser(chosen or default), replace=True
     )
     OmegaConf.register_new_resolver("unless", lambda other, value: None if other else value, replace=True)
+    OmegaConf.register_new_resolver("if_below", lambda value, limit: value if value < limit else 0, replace=True)
     store.store("command", {} if writes_folder else {"hydra": {"run": {"dir": "."}}}, package="_global_")
 
 

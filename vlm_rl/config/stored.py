@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,45 @@ import yaml
 from vlm_rl.errors import UserError
 from vlm_rl.settings import Settings
 from vlm_rl.utils.disk import replacing
+from vlm_rl.utils.secrets import without_secrets
 
 log = logging.getLogger(__name__)
 
 _FOUND_NOW = {"data.prompt_key": "prompt", "data.image_key": "images"}  # an earlier release's defaults
+_REDRAWN = {  # a recipe's training set in an earlier release, and now
+    ("drawn://geospot/train?rows=32", "drawn://geospot.markers/train?rows=32"),
+}
 
 
 def write_settings(settings: Settings, folder: Path) -> None:
     with replacing(folder / "config.yaml") as partial:
-        partial.write_text(yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True), "utf-8")
+        partial.write_text(_as_yaml(without_secrets(asdict(settings))), "utf-8")
+
+
+def hide_secrets_in(path: Path) -> None:
+    """Of a YAML file that Hydra or an earlier release wrote."""
+    if path.exists() and (clean := without_secrets(stored := yaml.safe_load(path.read_bytes()))) != stored:
+        with replacing(path, shared=True) as partial:
+            partial.write_text(_as_yaml(clean), "utf-8")
+
+
+def with_rows_of(folder: Path, settings: Settings) -> Settings:
+    """The settings of a run that is resumed, with the rows that it began with."""
+    if not (stored := _stored(folder)):
+        return settings
+    began = stored["eval.seed"]
+    if settings.eval.seed not in (None, began or 0):
+        raise UserError(
+            f"{folder} was evaluated with eval.seed={began or 0}, and keeps its rows: leave out eval.seed, "
+            "or evaluate it on others with `python -m vlm_rl.eval`"
+        )
+    settings = replace(settings, eval=replace(settings.eval, seed=began))
+    sets = {split: stored[f"data.{split}"] for split in ("train", "val")}
+    if (str(sets["train"]), str(settings.data.train)) in _REDRAWN:
+        log.warning(f"This run began on {sets['train']}, and goes on with that and its validation rows.")
+        trainer = replace(settings.trainer, sft_steps=stored["trainer.sft_steps"])
+        settings = replace(settings, data=replace(settings.data, **sets), trainer=trainer)
+    return settings
 
 
 def note_changed_settings(settings: Settings, folder: Path, step: int) -> None:
@@ -31,6 +61,7 @@ def note_changed_settings(settings: Settings, folder: Path, step: int) -> None:
         log.warning("The baseline was evaluated before that change, and may no longer compare.")
     if not (kept := folder / f"config_until_step_{step}.yaml").exists():
         (folder / "config.yaml").rename(kept)
+        hide_secrets_in(kept)
 
 
 def refuse_to_replace(settings: Settings, folder: Path) -> None:
@@ -50,16 +81,28 @@ def refuse_to_replace(settings: Settings, folder: Path) -> None:
 
 def _changes(settings: Settings, folder: Path) -> dict[str, tuple[Any, Any]]:
     """The old and new value of each key that differs from the folder's config."""
-    if not (path := folder / "config.yaml").exists():
+    if not (then := _stored(folder)):
         return {}
-    defaults, stored, now = (
-        {key: value for key, value in dotted_items(values, "") if not isinstance(value, Mapping)}
-        for values in (asdict(Settings()), yaml.safe_load(path.read_bytes()), asdict(settings))
-    )
-    then = defaults | stored  # an earlier release did not have every key
+    now = _leaves(without_secrets(asdict(settings)))
     then |= {key: None for key, usual in _FOUND_NOW.items() if then[key] == usual and now[key] is None}
     keys = [key for key in then | now if key not in ("resume", "output_dir")]
     return {key: (then.get(key), now.get(key)) for key in keys if then.get(key) != now.get(key)}
+
+
+def _stored(folder: Path) -> dict[str, Any]:
+    """By dotted key. An earlier release did not have every key, and chose the evaluated rows by `seed`."""
+    if not (path := folder / "config.yaml").exists():
+        return {}
+    stored = _leaves(without_secrets(yaml.safe_load(path.read_bytes())))
+    return _leaves(asdict(Settings())) | {"eval.seed": stored.get("seed") or None} | stored
+
+
+def _leaves(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in dotted_items(values, "") if not isinstance(value, Mapping)}
+
+
+def _as_yaml(values: Any) -> str:
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
 def dotted_items(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

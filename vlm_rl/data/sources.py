@@ -88,11 +88,14 @@ def _inside(filesystem: AbstractFileSystem, path: str) -> list[str]:
 
 
 def _drawn_file(source: str, key: str) -> Path:
-    match = re.fullmatch(DRAWN + r"(\w+)/(\w+)\?rows=([1-9]\d*)", source)
+    match = re.fullmatch(DRAWN + r"(\w+)(?:\.(\w+))?/(\w+)\?rows=([1-9]\d*)", source)
     if match is None:
         raise UserError(f"{key}: {source} is not understood: write {DRAWN}<env>/<split>?rows=<number>")
-    name, split, rows = match.groups()
-    path = cache_folder() / "drawn" / f"{name}-{split}-{rows}-{_code_digest()}.parquet"
+    name, variant, split, rows = match.groups()
+    function = f"draw_{variant}" if variant else "draw"
+    path = (
+        cache_folder() / "drawn" / f"{name}{f'.{variant}' if variant else ''}-{split}-{rows}-{_code_digest()}.parquet"
+    )
     if path.exists():
         return path
     module_name = f"vlm_rl.envs.{name}.drawn"
@@ -103,12 +106,14 @@ def _drawn_file(source: str, key: str) -> Path:
             raise
         known = ", ".join(sorted(file.parent.name for file in _PACKAGE.glob("envs/*/drawn.py")))
         raise UserError(f"{key}: there is no drawn set called {name!r}: choose from {known}") from None
+    if not hasattr(module, function):
+        raise UserError(f"{key}: the drawn set {name} has no variant {variant!r}: leave out .{variant}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.parent.with_name("drawn.lock")):  # another rank or job may be reading it by now
             if not path.exists():
                 log.info(f"Drawing {rows} synthetic rows into {path}")
-                write_parquet(module.draw(split, int(rows)), path)
+                write_parquet(getattr(module, function)(split, int(rows)), path)
     except OSError as error:
         raise UserError(f"{key}: cannot write {path} ({error}): set VLM_RL_CACHE to a writable folder") from error
     return path

@@ -8,10 +8,11 @@ from statistics import fmean
 from vlm_rl.evaluation.uncertainty import paired
 from vlm_rl.tracking.files import Record
 from vlm_rl.tracking.metrics import PART_PREFIX
+from vlm_rl.tracking.rows import Clusters
 
 COLUMNS = ["index", "ground_truth", "reward", "info"]
 
-# Each figure's mean on each row. The label is part of a row's name, because a resumed run may have other data.
+# Each figure's mean on each row, by its number and label.
 RowScores = dict[str, dict[tuple[int, str], float]]
 
 
@@ -37,10 +38,11 @@ def minus(first: RowScores, second: RowScores) -> RowScores:
     }
 
 
-def differences(**compared: RowScores) -> Record:
+def differences(clusters: Clusters | None = None, /, **compared: RowScores) -> Record:
     """`differences` of eval.json. A comparison with no rows is left out."""
-    tested = {
-        name: {figure: paired(list(rows.values())) for figure, rows in gaps.items() if rows}
-        for name, gaps in compared.items()
-    }
+
+    def test(rows: dict[tuple[int, str], float]) -> Record:
+        return paired(list(rows.values()), [(clusters or {}).get(index, index) for index, _ in rows])
+
+    tested = {name: {figure: test(rows) for figure, rows in gaps.items() if rows} for name, gaps in compared.items()}
     return {name: figures for name, figures in tested.items() if figures}

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import random
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -25,9 +24,10 @@ from vlm_rl.evaluation.result import Evaluation
 from vlm_rl.evaluation.shuffled import Shown, choose_donors, image_digest, with_images
 from vlm_rl.evaluation.verdict import verdict
 from vlm_rl.tracking.console import Progress, notify
-from vlm_rl.tracking.episodes import category_of, episode_rows, thumbnails_of
+from vlm_rl.tracking.episodes import Thumbnails, category_of, episode_rows, thumbnails_of
 from vlm_rl.tracking.files import Record, plain
 from vlm_rl.tracking.metrics import reward_of, rewards_of
+from vlm_rl.tracking.rows import clusters_of
 from vlm_rl.types import Episode, Group, Prompt, Reply, Row, Task, Turn
 from vlm_rl.utils.collectives import ALONE, Peers
 from vlm_rl.utils.seeds import derive_seed
@@ -42,7 +42,6 @@ Play = Callable[..., list[Group]]
 Gather = Callable[[BadRow | None], list[BadRow | None]]
 
 CHUNK_ROWS = 32  # the fewest that a rank plays at once
-THUMBNAIL_ROWS = 64
 
 
 class Evaluator:
@@ -66,7 +65,9 @@ class Evaluator:
         batch_rows: int = 0,
     ) -> None:
         self._dataset, self._router, self._envs, self._check = dataset, router, envs, check
-        self._settings, self._on_bad_row, self._seed = settings, on_bad_row, seed
+        self._settings, self._on_bad_row = settings, on_bad_row
+        self._seed = seed if settings.seed is None else settings.seed
+        self._play_seed = seed if settings.temperature else self._seed  # samples still follow the job's own seed
         self._gather, self._peers, self._batch_rows = gather or (lambda own: [own]), peers, batch_rows
         self._constants = ConstantAnswers(envs, self._played_tasks, settings.constant_answers, peers)
         _check_fields(dataset, settings.breakdowns or [], peers)
@@ -75,7 +76,7 @@ class Evaluator:
         self._outage = OutageWatch()
         self._indices: Sequence[int] = range(len(dataset))
         if 0 <= (count := settings.num_episodes) < len(dataset):
-            self._indices = sorted(random.Random(derive_seed(seed, "eval")).sample(self._indices, count))
+            self._indices = sorted(random.Random(derive_seed(self._seed, "eval")).sample(self._indices, count))
         elif count > len(dataset) and not settings.replies:
             notify(f"eval.num_episodes={count}, but {dataset.key} has {len(dataset)} rows: each is played once")
 
@@ -130,17 +131,21 @@ class Evaluator:
     def _judged(self, evaluation: Evaluation, groups: Sequence[Group]) -> Evaluation:
         """With what a control does not need: the breakdowns, the comparisons with the controls, and the verdict."""
         results, own, compared = evaluation.results, evaluation.row_scores(), {}
-        if by_field := breakdowns(self._envs, groups, self._settings.breakdowns):
+        clusters = evaluation.clusters
+        if by_label := self._peers.all_gather(evaluation.label_figures())[0]:  # it needs the episodes
+            results |= by_label | {"intervals": results["intervals"] | by_label["intervals"]}
+        if by_field := breakdowns(self._envs, groups, self._settings.breakdowns, clusters):
             results["breakdowns"] = by_field
         for reply, times in last_replies(groups).most_common(1):
             results["commonest_reply"] = {"reply": plain(reply), "share": times / results["episodes"]}
         if evaluation.control:
             compared["shuffled_images"] = minus(own, evaluation.control.row_scores())
         if best := self._constants.best([group for group in groups if rewards_of(group.episodes)]):
-            results["constant_answer"] = figures(self._envs, best.groups) | {"reply": best.reply, "tried": best.tried}
+            constant = figures(self._envs, best.groups, clusters)
+            results["constant_answer"] = constant | {"reply": best.reply, "tried": best.tried}
             scores = row_scores(row for group in best.groups for row in episode_rows(group, 0))
             compared["constant_answer"] = minus(own, scores)
-        results["differences"] = self._peers.all_gather(differences(**compared))[0]  # it needs the episodes
+        results["differences"] = self._peers.all_gather(differences(clusters, **compared))[0]
         results["verdict"] = verdict(results)
         return evaluation
 
@@ -177,7 +182,7 @@ class Evaluator:
     def _checked(self, row: Row | BadRow) -> Task | BadRow:
         if isinstance(row, BadRow):
             return row
-        seed = derive_seed(self._seed, "eval", row.index)
+        seed = derive_seed(self._play_seed, "eval", row.index)
         task = Task(row, self._router.env_of(row.index), seed=seed, evaluation=True)
         try:
             self._check(task)
@@ -193,19 +198,21 @@ class Evaluator:
         donors: Mapping[int, int] | None = None,
     ) -> tuple[Evaluation, list[Group]]:
         """`play_batch` gives this rank's groups for some of the `items`."""
-        evaluation, kept, times_seen = Evaluation({}), list[Group](), Counter[int]()
+        thumbnails, images = Thumbnails(), dict[int, Sequence[Hashable]]()
+        evaluation, kept, times_seen = Evaluation({}, thumbnails=thumbnails), list[Group](), Counter[int]()
         reward_sum, scored = 0.0, 0
         size = self._peers.size * max(CHUNK_ROWS, self._batch_rows, min(env.concurrency for env in self._envs.values()))
         with closing(Progress(label, len(items))) as progress:
             for start in range(0, len(items), size):
                 own = play_batch(items[start : start + size])
                 first = len(kept) + sum(self._peers.all_gather(len(own))[: self._peers.rank])
-                rows, thumbnails = self._records(dict(enumerate(own, first)), math.ceil(len(items) / THUMBNAIL_ROWS))
+                rows, jpegs = self._records(dict(enumerate(own, first)))
                 for row in rows:
                     row |= {"sample": times_seen[row["index"]], "images_from": (donors or {}).get(row["index"])}
                     times_seen[row["index"]] += 1
                 evaluation.episodes.add(rows)
-                evaluation.thumbnails |= thumbnails
+                thumbnails.add(jpegs)
+                images.update(self._peers.concatenate((group.task.row.index, _digests_of(group)) for group in own))
                 kept += (groups := self._peers.concatenate(map(without_images_and_tokens, own)))
                 del own  # with its images, before the next ones load
                 rewards = rewards_of(episodes_of(groups))
@@ -214,16 +221,18 @@ class Evaluator:
         if failed := [episode for episode in episodes_of(kept) if reward_of(episode) is None]:
             reason, played = failed[0].info.get("error", "no reason given"), len(episodes_of(kept))
             notify(f"{len(failed)} of {played} episodes failed and are left out of the figures. The first: {reason}")
-        evaluation.results = figures(self._envs, kept) | {"by_category": figures_by(category_of, self._envs, kept)}
+        evaluation.clusters = clusters = clusters_of(images)
+        evaluation.results = figures(self._envs, kept, clusters)
+        evaluation.results["by_category"] = figures_by(category_of, self._envs, kept, clusters)
         if len(self._envs) > 1:
-            evaluation.results["by_env"] = figures_by(lambda group: group.task.env, self._envs, kept)
+            evaluation.results["by_env"] = figures_by(lambda group: group.task.env, self._envs, kept, clusters)
         return evaluation, kept
 
-    def _records(self, own: Mapping[int, Group], thumbnail_every: int) -> tuple[list[Record], dict[str, bytes]]:
+    def _records(self, own: Mapping[int, Group]) -> tuple[list[Record], dict[str, bytes]]:
         """Every rank's rows and thumbnails, on the first."""
         with self._peers.shared_errors():
             rows = [row for slot, group in own.items() for row in episode_rows(group, slot)]
-            thumbnails = thumbnails_of(group for slot, group in own.items() if slot % thumbnail_every == 0)
+            thumbnails = thumbnails_of(own.values())
         parts = self._peers.gather((rows, thumbnails))
         return [row for rows, _ in parts for row in rows], dict(ChainMap(*(thumbnails for _, thumbnails in parts)))
 
@@ -272,6 +281,11 @@ class Evaluator:
         if episode.stop_reason == "done" and (unused := len(line.replies) - len(episode.turns)):
             notify(f"eval.replies, line {line.number}: the episode ended with {unused} of its replies unused")
         return group
+
+
+def _digests_of(group: Group) -> Sequence[Hashable]:
+    """A stored reply has no prompt of a model's, whose images have digests already."""
+    return [image.digest for image in group.prompt.images] or list(map(image_digest, group.task.row.images))
 
 
 def _check_fields(dataset: Dataset, fields: Sequence[str], peers: Peers) -> None:

@@ -9,11 +9,12 @@ from statistics import fmean
 import numpy as np
 
 from vlm_rl.envs.base import BaseEnv
-from vlm_rl.evaluation.uncertainty import best_of, bootstrap
+from vlm_rl.evaluation.uncertainty import best_of, bootstrap, by_cluster
 from vlm_rl.tracking.console import notify
 from vlm_rl.tracking.episodes import category_of
 from vlm_rl.tracking.files import Record, plain
 from vlm_rl.tracking.metrics import info_numbers, reward_of, rewards_of
+from vlm_rl.tracking.rows import Clusters
 from vlm_rl.types import Episode, Group, Prompt
 from vlm_rl.utils.targets import describe_error
 
@@ -23,7 +24,7 @@ _Values = dict[str, list[float]]  # of one row: each figure's value in each scor
 _notify_once = lru_cache(16)(notify)  # figures are taken for every category
 
 
-def figures(envs: Mapping[str, BaseEnv], groups: Sequence[Group]) -> Record:
+def figures(envs: Mapping[str, BaseEnv], groups: Sequence[Group], clusters: Clusters | None = None) -> Record:
     episodes, rows = episodes_of(groups), _one_group_a_row(groups)
     scored = [replace(row, episodes=own) for row in rows if (own := _scored(row.episodes))]
     samples = min((len(row.episodes) for row in rows), default=1)
@@ -38,22 +39,30 @@ def figures(envs: Mapping[str, BaseEnv], groups: Sequence[Group]) -> Record:
         "failed": len(episodes) - len(rewards_of(episodes)),
         "truncated": sum(episode.truncated for episode in episodes),
     }
-    intervals = _intervals(values, [key for key in keys if key == "reward" or key not in own_figures])
+    together = [(clusters or {}).get(row.task.row.index, row.task.row.index) for row in scored]
+    intervals = _intervals(values, [key for key in keys if key == "reward" or key not in own_figures], together)
     return plain(reward | means | own_figures | reward | counts | {"intervals": intervals})
 
 
-def figures_by(name_of: Callable[[Group], str | None], envs: Mapping[str, BaseEnv], groups: Sequence[Group]) -> Record:
+def figures_by(
+    name_of: Callable[[Group], str | None],
+    envs: Mapping[str, BaseEnv],
+    groups: Sequence[Group],
+    clusters: Clusters | None = None,
+) -> Record:
     parts = defaultdict(list)
     for group in groups:
         if (name := name_of(group)) is not None:
             parts[name].append(group)
-    return {name: figures(envs, parts[name]) for name in sorted(parts)}
+    return {name: figures(envs, parts[name], clusters) for name in sorted(parts)}
 
 
-def breakdowns(envs: Mapping[str, BaseEnv], groups: Sequence[Group], fields: Sequence[str] | None) -> Record:
+def breakdowns(
+    envs: Mapping[str, BaseEnv], groups: Sequence[Group], fields: Sequence[str] | None, clusters: Clusters | None = None
+) -> Record:
     if fields is None:  # without those that only repeat the category
         fields = [field for field in USUAL_FIELDS if any(category_of(g, field) != category_of(g) for g in groups)]
-    by_field = {field: figures_by(partial(category_of, field=field), envs, groups) for field in fields}
+    by_field = {field: figures_by(partial(category_of, field=field), envs, groups, clusters) for field in fields}
     return {field: parts for field, parts in by_field.items() if parts}
 
 
@@ -106,11 +115,11 @@ def _values(row: Group, samples: int) -> _Values:
     return values
 
 
-def _intervals(values: Sequence[_Values], keys: Sequence[str]) -> Record:
+def _intervals(values: Sequence[_Values], keys: Sequence[str], clusters: Sequence[int]) -> Record:
     # Where every row agrees, resampling would claim certainty, on two rows as on a million.
     keys = [key for key in keys if len({fmean(row[key]) for row in values if key in row}) > 1]
-    if not keys:
+    if not keys or len(set(clusters)) == 1:
         return {}
     sums = np.array([[sum(row.get(key, ())) for key in keys] for row in values], dtype=float)
     counts = np.array([[len(row.get(key, ())) for key in keys] for row in values], dtype=float)
-    return dict(zip(keys, bootstrap(sums, counts), strict=True))
+    return dict(zip(keys, bootstrap(by_cluster(sums, clusters), by_cluster(counts, clusters)), strict=True))

@@ -1,38 +1,82 @@
 """What an evaluation found."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 
-import pyarrow.parquet as pq
-
+from vlm_rl.evaluation import labels, regressions
 from vlm_rl.evaluation.differences import COLUMNS, RowScores, differences, minus, row_scores
+from vlm_rl.evaluation.frequencies import beyond_frequencies
+from vlm_rl.evaluation.labels import Answer, answers_of, label_figures, labels_repeat
+from vlm_rl.evaluation.regressions import row_means
+from vlm_rl.evaluation.relabelled import relabelled
+from vlm_rl.evaluation.uncertainty import paired_rows
 from vlm_rl.evaluation.verdict import verdict
-from vlm_rl.tracking.episodes import EpisodeTable, step_file
+from vlm_rl.tracking.episodes import EpisodeTable, read_step, step_file
 from vlm_rl.tracking.files import Record
+from vlm_rl.tracking.rows import ROW_COLUMNS, Clusters, renumbered, same_rows
+
+_COMPARED = list(dict.fromkeys([*COLUMNS, *ROW_COLUMNS, *labels.COLUMNS, *regressions.COLUMNS]))
 
 
 @dataclass(slots=True)
 class Evaluation:
     results: Record  # one model's object in eval.json
     episodes: EpisodeTable = field(default_factory=EpisodeTable)
-    thumbnails: dict[str, bytes] = field(default_factory=dict)
+    thumbnails: Mapping[str, bytes] = field(default_factory=dict)
     control: "Evaluation | None" = None  # the same rows with their images shuffled
     others: dict[str, "Evaluation"] = field(default_factory=dict)  # of `data.val_sets`
+    clusters: Clusters = field(default_factory=dict)
 
     def row_scores(self) -> RowScores:
         return row_scores(self.episodes.read(COLUMNS))
 
+    def label_figures(self) -> Record:
+        """Empty unless answers are labels."""
+        answers = answers_of(self.episodes.read(labels.COLUMNS))
+        return label_figures(answers, self.clusters) if answers else {}
+
     def compare_with_baseline(self, folder: Path, baseline: Record, stored_as: str = "baseline") -> None:
-        """Add the paired gain to the results and the verdict. The baseline's episodes are read from the folder."""
-
-        def stored(name: str) -> RowScores:
-            path = step_file(folder / "evaluations", 0, name)
-            return row_scores(pq.ParquetFile(path).read(COLUMNS).to_pylist()) if path.exists() else {}
-
-        gain = minus(self.row_scores(), stored(stored_as))
-        blind_gain = minus(self.control.row_scores(), stored(f"{stored_as}_shuffled_images")) if self.control else {}
-        gains = differences(baseline=gain, gain_from_images=minus(gain, blind_gain))
+        """Add the paired gain, its controls and what got worse. The baseline's episodes are read from the folder."""
+        own, before = list(self.episodes.read(_COMPARED)), _stored(folder, stored_as)
+        numbers = same_rows(before, own)  # a resumed run may have other data
+        before, shared = renumbered(before, numbers), set(numbers.values())
+        own = [episode for episode in own if episode["index"] in shared]
+        gain, blind_gain = minus(row_scores(own), row_scores(before)), {}
+        if self.control:
+            blind = renumbered(_stored(folder, f"{stored_as}_shuffled_images"), numbers)
+            blind_gain = minus(self.control.row_scores(), row_scores(blind))
+        gains = differences(self.clusters, baseline=gain, gain_from_images=minus(gain, blind_gain))
         self.results["differences"] = self.results.get("differences", {}) | gains
+        answers = answers_of(own), answers_of(before)
+        self._add_label_controls(*answers)
+        self.results["regressions"] = regressions.regressions(own, before, answers, self.clusters)
         self.results["verdict"] = verdict(self.results, baseline)
         for name in self.others.keys() & baseline.get("val_sets", {}).keys():
             self.others[name].compare_with_baseline(folder, baseline["val_sets"][name], f"baseline_set_{name}")
+
+    def _add_label_controls(self, model: Sequence[Answer], baseline: Sequence[Answer]) -> None:
+        rows = {answer.row for answer in model} & {answer.row for answer in baseline}
+        model, baseline = ([answer for answer in own if answer.row in rows] for own in (model, baseline))
+        if not labels_repeat(model):
+            return
+        control = relabelled(baseline, self.clusters)
+        after, before, renamed = (row_means((a.row, a.score) for a in own) for own in (model, baseline, control))
+        figures = label_figures(control, self.clusters)
+        figures["intervals"] |= {"accuracy": paired_rows(renamed, self.clusters)["interval"]}
+        self.results["relabelled_baseline"] = figures | {
+            "accuracy": fmean(renamed.values()),
+            "episodes": len(control),
+            "unlabelled": {"share": fmean(not answer.named for answer in baseline)},
+            "gain": paired_rows({row: after[row] - before[row] for row in after}, self.clusters),
+        }
+        gaps = {
+            "relabelled_baseline": paired_rows({row: after[row] - renamed[row] for row in after}, self.clusters),
+            "frequency_matched_baseline": beyond_frequencies(model, baseline, self.clusters),
+        }
+        self.results["differences"] |= {name: {"accuracy": gap} for name, gap in gaps.items()}
+
+
+def _stored(folder: Path, name: str) -> list[Record]:
+    return read_step(step_file(folder / "evaluations", 0, name), _COMPARED)

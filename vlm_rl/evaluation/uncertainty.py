@@ -1,6 +1,6 @@
-"""How far a mean can be trusted. The unit is the row: samples of one row are not independent."""
+"""How far a mean can be trusted. The unit is a cluster: rows that share an image, with all their samples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import comb
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from vlm_rl.tracking.files import Record
 
 RESAMPLES = 2000
+SIGNIFICANCE = 0.05
 _CELLS_AT_ONCE = 2**21
 
 
@@ -22,22 +23,46 @@ def bootstrap(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.nanquantile(means, [0.025, 0.975], axis=0).T
 
 
-def paired(differences: Sequence[float]) -> Record:
+def by_cluster(values: np.ndarray, clusters: Sequence[int] | None) -> np.ndarray:
+    """The sums of the rows of `values` that have the same cluster."""
+    if clusters is None:
+        return values
+    names, places = np.unique(clusters, return_inverse=True)
+    sums = np.zeros((len(names), *values.shape[1:]))
+    np.add.at(sums, places, values)
+    return sums
+
+
+def resampled_weights(clusters: Sequence[int], resamples: int = RESAMPLES) -> Iterator[np.ndarray]:
+    """Blocks of [item, resample]: how often the item's cluster is drawn. For figures that are not plain means."""
+    names, places = np.unique(clusters, return_inverse=True)
+    random, block = np.random.default_rng(0), max(_CELLS_AT_ONCE // len(places), 1)
+    for done in range(0, resamples, block):
+        drawn = random.multinomial(len(names), np.full(len(names), 1 / len(names)), min(block, resamples - done))
+        yield drawn.T[places].astype(float)
+
+
+def paired(differences: Sequence[float], clusters: Sequence[int] | None = None) -> Record:
     """The mean of the rows' differences, its interval, and a two-sided p-value from flipping their signs.
 
     The bootstrap is too sure of itself on a few rows and the sign-flip test is not, so verdicts follow the p-value.
     """
-    column = np.array(differences, dtype=float).round(9)[:, None]  # a gain of 1e-30 on every row is no gain
+    rows = np.array(differences, dtype=float).round(9)[:, None]  # a gain of 1e-30 on every row is no gain
+    column, counts = by_cluster(rows, clusters).round(9), by_cluster(np.ones_like(rows), clusters)
     sizes, times = np.unique(np.abs(column), return_counts=True)
     random = np.random.default_rng(0)
     flipped = _in_blocks(lambda size: (2 * random.binomial(times, 0.5, (size, len(times))) - times) @ sizes, len(sizes))
     as_large = np.abs(flipped) >= abs(column.sum()) - 1e-9 * (times @ sizes)
     return {
-        "mean": float(column.mean()),
-        "interval": bootstrap(column, np.ones_like(column))[0].tolist() if len(column) > 1 else None,
+        "mean": float(rows.mean()),
+        "interval": bootstrap(column, counts)[0].tolist() if len(column) > 1 else None,
         "p_value": (1 + int(as_large.sum())) / (1 + RESAMPLES),
-        "rows": len(column),
-    }
+        "rows": len(rows),
+    } | ({"clusters": len(column)} if len(column) < len(rows) else {})
+
+
+def paired_rows(differences: Mapping[int, float], clusters: Mapping[int, int]) -> Record:
+    return paired(list(differences.values()), [clusters.get(row, row) for row in differences])
 
 
 def best_of(scores: Sequence[float], k: int) -> float:

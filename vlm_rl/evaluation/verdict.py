@@ -1,22 +1,25 @@
 """What an evaluation shows, in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from vlm_rl.envs.rewards import NO_REWARD
+from vlm_rl.evaluation.uncertainty import SIGNIFICANCE
 from vlm_rl.tracking.console import quoted
 from vlm_rl.tracking.files import Record
 from vlm_rl.tracking.symptoms import COLLAPSE_SHARE
 
-SIGNIFICANCE = 0.05
+REGRESSIONS_SHOWN = 8
 
 _Finding = tuple[str, str, str]  # check, level, text
 
 
 def verdict(results: Record, baseline: Record | None = None) -> list[Record]:
-    of_reward = [*_gain(results, baseline), *_images(results), *_constant_answer(results)]
+    seeing = list(_seeing(results))
+    of_reward = [*_gain(results, baseline), *seeing, *_images(results, seeing), *_constant_answer(results)]
     findings = [
         *_teacher(results, baseline),
         *([] if f"reward/{NO_REWARD}" in results else of_reward),
+        *_regressions(results),
         *_faults(results),
     ]
     return [{"check": check, "level": level, "text": text} for check, level, text in findings]
@@ -50,16 +53,54 @@ def _gain(results: Record, baseline: Record | None) -> Iterator[_Finding]:
             yield "gain", "warning", f"{figure.title()} went {change}, which is within noise {_evidence(gap)}."
 
 
-def _images(results: Record) -> Iterator[_Finding]:
-    gaps = {name: figures["reward"] for name, figures in results.get("differences", {}).items()}
+def _seeing(results: Record) -> Iterator[_Finding]:
+    """Where answers are labels and more of them are right: did it learn to tell images apart, or only what to say?"""
+    control = results.get("relabelled_baseline")
+    if not control or not _is_above(control["gain"]):
+        return
+    gain, gaps = control["gain"]["mean"], results["differences"]
+    beyond, unbiased = gaps["relabelled_baseline"]["accuracy"], gaps["frequency_matched_baseline"]["accuracy"]
+
+    def share(gap: Record) -> str:
+        return f"{min(max(1 - gap['mean'] / gain, 0), 1):.0%} of the gain in accuracy"
+
+    rival = f"the baseline's own answers, relabelled, which score {control['accuracy']:.3f}"
+    if not _is_above(beyond):
+        text = f"The gain may be only a change in which labels are said, or how: it does not clearly beat {rival}"
+        yield "relabelled_baseline", "warning", f"{text} and explain {share(beyond)} {_evidence(beyond)}."
+        return
+    yield "relabelled_baseline", "good", f"It beats {rival} {_evidence(beyond)}."
+    shifted = f"the baseline, made to say each label as often as this model does, would get {share(unbiased)}"
+    blind = gaps.get("gain_from_images", {}).get("reward")
+    if (silent := control["unlabelled"]["share"]) > 0.5:
+        text = f"The gain may be only the form of an answer: {silent:.0%} of the baseline's replies name no label"
+        yield "seeing", "warning", f"{text}, so what it saw is not known."
+    elif not _is_above(unbiased):
+        yield (
+            "seeing",
+            "warning",
+            f"The gain may be only a shift in label frequencies: {shifted} {_evidence(unbiased)}.",
+        )
+    elif not blind or _is_above(blind):
+        yield "seeing", "good", f"It tells the labels apart better: {shifted}, and no more {_evidence(unbiased)}."
+
+
+def _images(results: Record, seeing: Sequence[_Finding]) -> Iterator[_Finding]:
+    gaps = {name: figures["reward"] for name, figures in results.get("differences", {}).items() if "reward" in figures}
     if not (gap := gaps.get("shuffled_images")):
         return
     gained = "baseline" in gaps and _is_above(gaps["baseline"])
     subject = "gain" if gained else "score"
     score = f"with other rows' images the reward is {results['shuffled_images']['reward']:.3f}"
     facts = f"{score}, against {results['reward']:.3f} with its own"
+    levels = {check: level for check, level, _ in seeing}
+    # Reading the image is no credit to training unless the baseline read it less well.
+    unexplained = "relabelled_baseline" not in results or set(levels.values()) == {"good"}
     if _is_above(gap):
-        yield "images", "good", f"The model reads the image: {facts} {_evidence(gap)}."
+        text = f"The model reads the image: {facts} {_evidence(gap)}."
+        if gained and levels.get("seeing") != "good" and not (unexplained and "gain_from_images" in gaps):
+            text += " That does not show that it sees more than the baseline did."
+        yield "images", "good" if unexplained or not gained else "info", text
     elif gap["mean"] > 0:
         doubt = f"The {subject} may not depend on the image: {facts}, which is within noise {_evidence(gap)}."
         yield "images", "warning", doubt
@@ -67,9 +108,9 @@ def _images(results: Record) -> Iterator[_Finding]:
         yield "images", "bad", f"The {subject} does not depend on the image: {facts}."
     if gained and _is_above(gap) and (own := gaps.get("gain_from_images")):
         parts = f"{own['mean']:+.3f} of the gain of {gaps['baseline']['mean']:+.3f} goes when the images are shuffled"
-        if _is_above(own):
+        if _is_above(own) and unexplained:
             yield "gain_from_images", "good", f"Training made more use of the image: {parts} {_evidence(own)}."
-        else:
+        elif not _is_above(own):
             doubt = f"The gain may not depend on the image, which the baseline read too: {parts} {_evidence(own)}."
             yield "gain_from_images", "warning", doubt
 
@@ -87,12 +128,31 @@ def _constant_answer(results: Record) -> Iterator[_Finding]:
         yield "constant_answer", "bad", f"It does no better than {rival}."
 
 
+def _regressions(results: Record) -> Iterator[_Finding]:
+    found = results.get("regressions", [])
+    for one in found[:REGRESSIONS_SHOWN]:
+        check, before, after = one["check"], one["before"], one["after"]
+        if check == "truncated":
+            text = f"More replies are cut off, {after:.0%} against the baseline's {before:.0%}"
+        elif check == "length":
+            text = f"Replies grew longer, from {before:.1f} to {after:.1f} tokens"
+        elif check == "format":
+            text = f"Fewer replies are in a format that can be read: from {before:.0%} to {after:.0%}"
+        else:
+            where = f"the {check} {quoted(one['name'])}, one of {one['of']},"
+            text = f"{'Accuracy' if check == 'label' else 'Reward'} on {where} fell from {before:.3f} to {after:.3f}"
+        yield check, "warning", f"{text} {_evidence(one)}."
+    if more := len(found[REGRESSIONS_SHOWN:]):
+        yield "category", "warning", f"{more} more got worse: eval.json lists them under regressions."
+
+
 def _faults(results: Record) -> Iterator[_Finding]:
     episodes, commonest = results.get("episodes", 0), results.get("commonest_reply")
     beats_it = results.get("differences", {}).get("constant_answer", {}).get("reward")
     if commonest and commonest["share"] >= COLLAPSE_SHARE and episodes > 4 and not (beats_it and _is_above(beats_it)):
         yield "collapse", "warning", f"{commonest['share']:.0%} of the replies are {quoted(commonest['reply'])}."
-    if results.get("truncated", 0) > episodes / 2:
+    has_risen = any(one["check"] == "truncated" for one in results.get("regressions", []))
+    if results.get("truncated", 0) > episodes / 2 and not has_risen:
         cut = f"{results['truncated']} of {episodes} episodes were cut off by a limit, such as sampling.max_new_tokens."
         yield "truncated", "warning", cut
     if results.get("failed"):
@@ -105,10 +165,11 @@ def _is_above(gap: Record) -> bool:
 
 def _evidence(gap: Record) -> str:
     if not gap["interval"]:
-        return "(on one row)"
+        return "(on one row)" if gap["rows"] == 1 else "(on rows that all share their images)"
     chance = "p < 0.001" if gap["p_value"] < 0.001 else f"p = {gap['p_value']:.3f}"
     interval = "95% interval {:+.3f} to {:+.3f}".format(*gap["interval"])
     low, high = gap["interval"]
     if (low > 0 or high < 0) and gap["p_value"] >= SIGNIFICANCE:
         chance = f"but too few rows differ to trust it: {chance}"
-    return f"(a difference of {gap['mean']:+.3f} on {gap['rows']} rows, {interval}, {chance})"
+    rows = f"{gap['rows']} rows" + (f" in {gap['clusters']} groups by image" if "clusters" in gap else "")
+    return f"(a difference of {gap['mean']:+.3f} on {rows}, {interval}, {chance})"

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from vlm_rl.evaluation.evaluator import Evaluator, Gather
 from vlm_rl.settings import Settings
 from vlm_rl.types import Observation, Row, Task, text_of
 from vlm_rl.utils.collectives import ALONE, Peers
+from vlm_rl.utils.secrets import remember_secrets
 from vlm_rl.utils.targets import describe_error, instantiate
 
 log = logging.getLogger(__name__)
@@ -139,6 +140,7 @@ class Tasks:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        remember_secrets(asdict(settings))
         self._fingerprints: dict[Dataset, str] = {}  # taking one reads from every file
         self.envs, self.routes = build_envs(settings.env if settings.algorithm.reads_rewards else _unpaid(settings.env))
         if settings.curriculum.name == "geospot" and not any("geospot" in name for name in self.envs):
@@ -225,8 +227,9 @@ class Tasks:
     ) -> Evaluator:
         settings, router = self._settings, Router(dataset, self.routes, allow_empty=True)
         in_use = check if settings.eval.replies else check.unless_env_fails
-        on_bad_row, seed = settings.data.on_bad_row, settings.seed
-        return Evaluator(dataset, router, self.envs, settings.eval, on_bad_row, seed, in_use, gather, peers, batch_rows)
+        on_bad_row, seed, own = settings.data.on_bad_row, settings.seed, settings.eval
+        own = replace(own, seed=own.seed or 0)
+        return Evaluator(dataset, router, self.envs, own, on_bad_row, seed, in_use, gather, peers, batch_rows)
 
 
 def _announce(dataset: Dataset, origin: str) -> None:

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from vlm_rl.errors import UserError
 from vlm_rl.report.curves import overlaid_curves
+from vlm_rl.report.ranking import settings_of, verdict_on
 from vlm_rl.report.results import Score, gain, score
 from vlm_rl.report.runs import Run
 from vlm_rl.report.sizes import as_text, clip
@@ -16,7 +17,6 @@ from vlm_rl.tracking.files import Record
 SETTINGS_WIDTH = 60  # characters, so that the results beside them stay in sight
 VALUE_WIDTH = 24
 _NOT_COMPARED = {"output_dir", "resume", "about"}
-_SETS_THE_TASK = ("data.val", "env.", "eval.num_episodes", "eval.temperature")
 
 
 def comparison_of(folders: Sequence[Path], out: Path) -> Record:
@@ -41,6 +41,7 @@ def comparison_of(folders: Sequence[Path], out: Path) -> Record:
                 "flags": [one for one in run.results.get("model", {}).get("verdict", []) if _is_flag(one)],
             }
         )
+    pooled = settings_of(runs, differences, chosen)
     headings = [key for key in rows[0]["scores"] if any(row["scores"][key].value is not None for row in rows)]
     return {
         "root": root,
@@ -49,7 +50,8 @@ def comparison_of(folders: Sequence[Path], out: Path) -> Record:
         "some_left_out": len(leading) < len(chosen),
         "headings": headings,
         "differences": differences,
-        "verdict": _verdict(rows, differences),
+        "settings": pooled,
+        "verdict": verdict_on(pooled, runs, differences),
         "curves": overlaid_curves(runs, [row["label"] for row in rows]),
     }
 
@@ -104,30 +106,5 @@ def _scores(run: Run) -> dict[str, Score]:
     }
 
 
-def _bounds(own: Score) -> list[float]:
-    return own.interval or [own.value or 0.0] * 2
-
-
 def _is_flag(sentence: Record) -> bool:
     return sentence["level"] in ("warning", "bad")
-
-
-def _verdict(rows: Sequence[Record], differences: dict[str, dict[int, str]]) -> list[Record]:
-    def having(key: str) -> list[tuple[Score, Record]]:
-        return [(row["scores"][key], row) for row in rows if row["scores"][key].value is not None]
-
-    key = "Held-out reward" if having("Held-out reward") else "Final training reward"
-    if not (scored := having(key)):
-        return [{"level": "info", "text": "No run has a result yet."}]
-    best, winner = max(scored, key=lambda pair: pair[0].value or 0.0)
-    sentences = [("info", f"The highest {key.lower()} is {best.value:.3f}, in run {winner['label']}.")]
-    rivals = [own for own, row in scored if row is not winner]
-    if close := [own for own in rivals if _bounds(own)[1] >= _bounds(best)[0]]:
-        text = f"It ties or overlaps with {len(close)} of the other {len(rivals)}, so the order may be noise."
-        sentences.append(("warning", text))
-    sentences += [(flag["level"], f"In that run: {flag['text']}") for flag in winner["flags"]]
-    if unlike := [key for key in differences if key.startswith(_SETS_THE_TASK)]:
-        sentences.append(("warning", f"The runs differ in {unlike[0]}, so their rewards may not compare."))
-    if missing := len(rows) - len(scored):
-        sentences.append(("warning", f"There is no {key.lower()} for {missing} of the {len(rows)} runs."))
-    return [{"level": level, "text": text} for level, text in sentences]

@@ -3,7 +3,7 @@
 import base64
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -14,13 +14,18 @@ from vlm_rl.report.runs import Run, reading
 from vlm_rl.report.sizes import as_text, clip, script_json, spread
 from vlm_rl.tracking.episodes import read_step, step_file, step_parts
 from vlm_rl.tracking.files import Record
+from vlm_rl.tracking.rows import ROW_COLUMNS, SHOWN_ROWS, changes, rows_to_show, same_rows
+from vlm_rl.utils.secrets import without_known_secrets
 
-BUDGET_BYTES = 4_000_000  # of text and images together
+HELD_OUT_BYTES = 7_000_000  # of text and images together
+BUDGET_BYTES = 3_000_000  # for the other cards
 MOST_STEPS = 42
 MOST_GROUPS = 8  # a step
-MOST_ROWS = 200  # of the evaluation
+MOST_ROWS = SHOWN_ROWS
 MOST_REPLIES = 16  # a group
 TEXT_LENGTH = 4000
+
+CardName = tuple[int | None, int]  # a step and a slot, or None and a held-out row
 
 _COLUMNS = [
     *("index", "env", "category", "prompt", "ground_truth", "image_digests", "reward", "reward_parts", "advantage"),
@@ -28,21 +33,43 @@ _COLUMNS = [
 ]
 
 
-def browser_of(run: Run) -> Record:
+def browser_of(run: Run, linked: Collection[CardName] = ()) -> Record:
+    """`linked` are cards that another part of the page leads to."""
     thumbnails = {path.stem: path for path in (run.folder / "thumbnails").glob("*.jpg")}
-    held_out = _held_out_cards(run, thumbnails)
+    held_out, also = _held_out_cards(run, {number for step, number in linked if step is None})
     # Taken in turns, so that a budget that runs out thins them all alike. The last step matters most.
-    training = _in_turns([_training_cards(run, step, thumbnails) for step in reversed(_sampled_steps(run))])
-    cards, images, left = [], dict[str, str](), BUDGET_BYTES
-    for card in _in_turns([held_out, training]):
-        new = {digest: thumbnails[digest] for digest in _digests(card) if digest in thumbnails and digest not in images}
-        size = sum(path.stat().st_size * 4 // 3 + 50 for path in new.values())
-        if size < left and (size := size + len(script_json(card).encode(errors="replace"))) < left:
-            left -= size
-            cards.append(card)
-            images |= {digest: base64.b64encode(path.read_bytes()).decode() for digest, path in new.items()}
-    cards.sort(key=lambda card: (card["step"] is not None, card["step"] or 0))
-    return {"cards": cards, "images": images, "note": _sample_note(run, cards)}
+    training = _in_turns([_training_cards(run, step, thumbnails, linked) for step in reversed(_sampled_steps(run))])
+    first, second = _Budget(HELD_OUT_BYTES, thumbnails), _Budget(BUDGET_BYTES, thumbnails)
+    cards = first.take(held_out) + second.take(_in_turns([also, training]))
+    for card in cards:  # the control's borrowed images matter least
+        first.take_images(digest for column in card["columns"] for digest in column["images"])
+    cards.sort(key=lambda card: (card["step"] is not None, card["step"] or 0, card["number"]))
+    images = {digest: base64.b64encode(thumbnails[digest].read_bytes()).decode() for digest in first.kept | second.kept}
+    return {"cards": without_known_secrets(cards, run.secrets), "images": images, "note": _sample_note(run, cards)}
+
+
+class _Budget:
+    def __init__(self, size: int, thumbnails: Mapping[str, Path]) -> None:
+        self._left, self._thumbnails, self.kept = size, thumbnails, set[str]()
+
+    def take(self, cards: Iterable[Record]) -> list[Record]:
+        """Those that fit, with their images."""
+        return [one for one in cards if self.take_images(_digests(one), len(script_json(one).encode(errors="replace")))]
+
+    def take_images(self, digests: Iterable[str], text_size: int = 0) -> bool:
+        new = {digest for digest in digests if digest in self._thumbnails} - self.kept
+        size = text_size + sum(self._thumbnails[digest].stat().st_size * 4 // 3 + 50 for digest in new)
+        if fits := size <= self._left:
+            self._left -= size
+            self.kept |= new
+        return fits
+
+
+def numbers_in_shown_evaluation(run: Run, name: str) -> dict[int, int]:
+    """From the rows of one evaluation to the same rows of the latest, by which the cards are numbered."""
+    rows = run.evaluated_rows(name, ROW_COLUMNS)
+    is_latest = name == "model" or "model" not in run.results
+    return same_rows(rows, rows if is_latest else run.evaluated_rows("model", ROW_COLUMNS))
 
 
 def read_column(path: Path, name: str) -> list:
@@ -50,7 +77,9 @@ def read_column(path: Path, name: str) -> list:
         return [row[name] for row in read_step(path, [name])]
 
 
-def read_groups(path: Path, key: str, wanted: Collection[int], columns: Sequence[str]) -> dict[int, list[Record]]:
+def read_groups(
+    path: Path, key: str, wanted: Collection[int | None], columns: Sequence[str]
+) -> dict[int, list[Record]]:
     """The episodes whose `key` is one of `wanted`. An evaluation's file may be far too large to read at once."""
     groups: dict[int, list[Record]] = defaultdict(list)
     for part in step_parts(path):
@@ -74,31 +103,39 @@ def _choose(path: Path, key: str, count: int, thumbnails: Collection[str]) -> li
     return pictured + spread(sorted(digests.keys() - set(pictured)), count - len(pictured))
 
 
-def _training_cards(run: Run, step: int, thumbnails: Collection[str]) -> list[Record]:
+def _training_cards(run: Run, step: int, thumbnails: Collection[str], linked: Collection[CardName]) -> list[Record]:
     path = step_file(run.folder / "episodes", step)
     slots = _choose(path, "slot", MOST_GROUPS, thumbnails)
+    slots += sorted({slot for own, slot in linked if own == step} - set(slots))
     groups = read_groups(path, "slot", set(slots), _COLUMNS)
     return [_card(step, groups[slot][0], [_column("", groups[slot], main=True)]) for slot in slots]
 
 
-def _held_out_cards(run: Run, thumbnails: Collection[str]) -> list[Record]:
-    files = {title: run.evaluation_file(name) for name, title in run.titles.items() if name in run.results}
-    if not files:
-        return []
-    main = list(files)[-1]
-    indices = _choose(files[main], "index", MOST_ROWS, thumbnails)
-    if "model" in run.results:
-        files["With another row's images"] = run.evaluation_file("model", "shuffled_images")
-    sides = {title: read_groups(path, "index", set(indices), _COLUMNS) for title, path in files.items()}
+def _held_out_cards(run: Run, linked: Collection[int]) -> tuple[list[Record], list[Record]]:
+    """Of the rows most worth showing, and of the other `linked` ones."""
+    main = "model" if "model" in run.results else "baseline"
+    rows = run.evaluated_rows(main, ROW_COLUMNS)
+    before = run.evaluated_rows("baseline", ROW_COLUMNS) if main == "model" else []
+    chosen, change, earlier = rows_to_show(rows, before, MOST_ROWS), changes(rows, before), same_rows(rows, before)
+    indices = chosen + sorted(set(linked) - set(chosen))
+    same = {index: index for index in indices}
+    sides = [(run.titles["baseline"], run.evaluation_file("baseline"), earlier)] if before else []
+    sides.append((run.titles[main], run.evaluation_file(main), same))
+    if main == "model":
+        sides.append(("With another row's images", run.evaluation_file("model", "shuffled_images"), same))
+    found = {}
+    for title, path, numbers in sides if rows else ():
+        groups = read_groups(path, "index", {numbers.get(index) for index in indices}, _COLUMNS)
+        found[title] = {index: groups[numbers[index]] for index in indices if numbers.get(index) in groups}
     cards = []
     for index in indices:
-        first, columns = sides[main][index][0], []
-        for title, groups in sides.items():
-            if rows := groups[index]:
-                own = rows[0]["image_digests"]
-                columns.append(_column(title, rows, title == main, own if own != first["image_digests"] else []))
-        cards.append(_card(None, first, columns))
-    return cards
+        first, columns = found[run.titles[main]][index][0], []
+        for title, groups in found.items():
+            if own := groups.get(index):
+                borrowed = own[0]["image_digests"] if own[0]["image_digests"] != first["image_digests"] else []
+                columns.append(_column(title, own, title == run.titles[main], borrowed))
+        cards.append(_card(None, first, columns) | {"change": change.get(index)})
+    return cards[: len(chosen)], cards[len(chosen) :]
 
 
 def _card(step: int | None, row: Record, columns: list[Record]) -> Record:
@@ -110,6 +147,7 @@ def _card(step: int | None, row: Record, columns: list[Record]) -> Record:
         truth = ", ".join(f"{name}: {as_text(value)}" for name, value in truth.items())
     return {
         "step": step,
+        "number": row["index" if step is None else "slot"],
         "row": row["index"],
         "env": row["env"],
         "category": row["category"] and clip(row["category"]),
@@ -144,7 +182,6 @@ def _episode(row: Record) -> Record:
 def _digests(card: Record) -> Iterator[str]:
     yield from card["images"]
     for column in card["columns"]:
-        yield from column["images"]
         yield from (digest for episode in column["episodes"] for turn in episode["turns"] for digest in turn["images"])
 
 
@@ -161,5 +198,6 @@ def _sample_note(run: Run, cards: Sequence[Record]) -> str:
     counts = [(shown[True], evaluated, "held-out"), (shown[False], trained, "training")]
     text = " and ".join(f"{own:,} of {total:,} {kind} episodes" for own, total, kind in counts if total)
     if any(own < total for own, total, _ in counts):
-        return f"A sample: {text}. The folder's parquet files hold them all."
+        kept = " Held-out rows include the worst, the best and the most changed." * (shown[True] < evaluated)
+        return f"A sample: {text}.{kept} The folder's parquet files hold them all."
     return text and f"Every episode: {text}."

@@ -2,9 +2,9 @@
 
 import base64
 import hashlib
+import time
 from collections.abc import Sequence
 from datetime import datetime
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from vlm_rl.report.runs import Run, find_jobs, is_run, reading
 from vlm_rl.report.sizes import as_text, clip, script_json
 from vlm_rl.tracking.files import Record
 
+QUIET_SECONDS = 120
 _PAGE = Path(__file__).with_name("page")
 
 
@@ -45,7 +46,10 @@ def _jobs_of(folder: Path) -> list[Path]:
 
 
 def _run_page(run: Run) -> str:
-    data = {"curves": run_curves(run), "geospot": geospot_of(run), "browser": browser_of(run)}
+    geospot = geospot_of(run)
+    guesses = (guess for layer in (geospot or {}).get("layers", []) for guess in layer["guesses"])
+    browser = browser_of(run, {guess["card"] for guess in guesses if guess["card"]})
+    data = {"curves": run_curves(run), "geospot": geospot, "browser": browser, "overdue": _overdue(run)}
     return _render(
         "run.html",
         data,
@@ -55,15 +59,20 @@ def _run_page(run: Run) -> str:
         warnings=results.warnings_of(run),
         sides=results.sides_of(run),
         score=results.score,
-        tables=[*results.breakdown_tables(run), results.figures_table(run)] if run.results else [],
+        tables=[*results.label_tables(run), *results.breakdown_tables(run), results.figures_table(run)]
+        if run.results
+        else [],
     )
 
 
+def _overdue(run: Run) -> Record | None:
+    """When a running job should have written its page again. A job that is killed outright cannot say so itself."""
+    longest = max((record.get("time/step") or 0 for record in run.metrics[-20:]), default=0)
+    return {"written": time.time(), "seconds": QUIET_SECONDS + 3 * longest} if run.is_running else None
+
+
 def _render(template: str, data: Record, **values: Any) -> str:
-    plotly = files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")
-    own = [(_PAGE / name).read_text("utf-8") for name in ("charts.js", "episodes.js")]
-    # Plotly is by far the slowest to start, so all but the plots works before it.
-    scripts = [script.replace("</script", "<\\/script") for script in (*own, plotly)]
+    scripts = [(_PAGE / name).read_text("utf-8") for name in ("page.js", "charts.js", "map.js", "episodes.js")]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )

@@ -51,6 +51,7 @@ def sides_of(run: Run) -> list[Side]:
         Side("model", titles["model"], model),
         Side("shuffled", f"{titles['model']}, images shuffled", model.get("shuffled_images", {})),
         Side("constant", "Best constant answer", model.get("constant_answer") or baseline.get("constant_answer", {})),
+        Side("relabelled", f"{titles['baseline']}, relabelled", model.get("relabelled_baseline", {})),
     ]
     return [side for side in sides if side.results]
 
@@ -92,6 +93,22 @@ def figures_table(run: Run) -> Table:
     return Table("Every figure", headings, rows)
 
 
+def label_tables(run: Run) -> list[Table]:
+    """One, where answers are labels: the worst label first."""
+    sides = {side.title: side.results["by_label"] for side in sides_of(run) if "by_label" in side.results}
+    if not sides:
+        return []
+    main = sides.get(run.titles["model"]) or next(iter(sides.values()))
+    largest = sorted(main, key=lambda label: -main[label]["episodes"])[:MOST_ROWS]
+    rows = []
+    for label in sorted(largest, key=lambda label: main[label]["accuracy"]):
+        own = [parts.get(label, {}) for parts in sides.values()]
+        scores = [*(score(one, "accuracy") for one in own), *(Score(one.get("answers")) for one in own[:2])]
+        rows.append((label, [Score(main[label]["episodes"]), *scores]))
+    headings = ["Episodes", *sides, *(f"Times said, {title.lower()}" for title in list(sides)[:2])]
+    return [Table("Accuracy by label", headings, rows, _largest_note(len(rows), len(main)))]
+
+
 def breakdown_tables(run: Run) -> list[Table]:
     fields: dict[str, dict[str, Record]] = defaultdict(dict)  # field, then side, then the field's value
     for side in sides_of(run):
@@ -107,5 +124,8 @@ def _breakdown(name: str, sides: Mapping[str, Record]) -> Table:
     counts = {value: figures.get("episodes", 0) for parts in sides.values() for value, figures in parts.items()}
     shown = sorted(counts, key=lambda value: -counts[value])[:MOST_ROWS]
     rows = [(value, [Score(counts[value]), *(score(parts.get(value)) for parts in sides.values())]) for value in shown]
-    note = f"The {len(shown)} largest of {len(counts):,}. eval.json has them all." if len(shown) < len(counts) else ""
-    return Table(f"Reward by {name}", ["Episodes", *sides], rows, note)
+    return Table(f"Reward by {name}", ["Episodes", *sides], rows, _largest_note(len(shown), len(counts)))
+
+
+def _largest_note(shown: int, total: int) -> str:
+    return f"The {shown} largest of {total:,}. eval.json has them all." if shown < total else ""

@@ -1,8 +1,7 @@
 """What a job's folder holds, whether it has finished, is going on or has failed."""
 
 import json
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,13 +10,14 @@ from typing import Any, Self
 import yaml
 
 from vlm_rl.errors import UserError
-from vlm_rl.tracking.episodes import step_file
+from vlm_rl.tracking.episodes import read_step, step_file
 from vlm_rl.tracking.files import Record, read_records
 from vlm_rl.tracking.provenance import check_run_format
 from vlm_rl.tracking.views import leaves
+from vlm_rl.utils.disk import is_locked
+from vlm_rl.utils.secrets import secrets_in, without_known_secrets, without_secrets
 
 SEARCH_DEPTH = 4  # hydra.sweep.subdir may name a folder within folders
-_SECRET = re.compile(r"(api_?key|secret|password|authorization|(\b|_)token)$", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -30,20 +30,25 @@ class Run:
     results: Record = field(default_factory=dict)  # eval.json
     summary: Record = field(default_factory=dict)
     fault: str | None = None  # why it could not be read
+    is_running: bool = False
+    secrets: Collection[str] = field(default=(), repr=False)  # that an earlier release left in its config and logs
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         check_run_format(folder)
         history = _read_log(folder / "evaluations.jsonl")
+        secrets = secrets_in(config := _read_object(folder / "config.yaml", yaml.safe_load))
         return cls(
             folder,
-            settings=_without_secrets(_read_object(folder / "config.yaml", yaml.safe_load)),
+            settings={str(key): value for key, value in leaves(without_secrets(config), ".")},
             metrics=_read_log(folder / "metrics.jsonl"),
-            events=_read_log(folder / "events.jsonl"),
+            events=without_known_secrets(_read_log(folder / "events.jsonl"), secrets),
             history=history,
             # The history also names the episodes' files, so the two agree while the run goes on.
             results={entry["name"]: entry["results"] for entry in history} or _read_object(folder / "eval.json"),
             summary=_read_object(folder / "summary.json"),
+            is_running=is_locked(folder),
+            secrets=secrets,
         )
 
     @property
@@ -58,9 +63,23 @@ class Run:
             return "evaluation"
         if self.summary:
             return f"finished {self.summary['total_steps']:,} steps"
-        if self.metrics:
-            return f"unfinished, at step {self.metrics[-1]['step']} of {self.settings.get('trainer.total_steps', '?')}"
-        return "no step yet: failed or starting"
+        place = (
+            f"step {self.metrics[-1]['step'] if self.metrics else 0} of {self.settings.get('trainer.total_steps', '?')}"
+        )
+        if self.is_running:
+            return f"unfinished: running, at {place}"
+        return f"unfinished: stopped or killed at {place}" if self.metrics else "no step yet: failed or starting"
+
+    @property
+    def is_unfinished(self) -> bool:
+        return not (self.is_evaluation or self.summary)
+
+    def evaluated_rows(self, name: str, columns: list[str]) -> list[Record]:
+        """The episodes of the latest evaluation of that name; none if there is none."""
+        if name not in self.results:
+            return []
+        with reading(path := self.evaluation_file(name)):
+            return read_step(path, columns)
 
     @property
     def titles(self) -> dict[str, str]:
@@ -112,9 +131,3 @@ def _read_object(path: Path, parse: Callable[[bytes], Any] = json.loads) -> Reco
 def _read_log(path: Path) -> list[Record]:
     with reading(path):
         return [record for record in read_records(path) if isinstance(record, dict) and "step" in record]
-
-
-def _without_secrets(config: Record) -> Record:
-    """By dotted key. Pages get passed around."""
-    settings = {str(key): value for key, value in leaves(config, ".")}
-    return settings | {key: "(hidden)" for key in settings if isinstance(settings[key], str) and _SECRET.search(key)}

@@ -19,6 +19,7 @@ class EvalSettings:
     always_shuffle: bool = False  # play that control in every evaluation, the baseline's included
     constant_answers: int | None = None  # how many labels to try; None: 16, or 0 if the reward calls a server
     breakdowns: list[str] | None = None  # fields of extra_info; None: the usual ones, where the data has them
+    seed: int | None = None  # chooses the rows; None: 0, or that of the run being resumed
 
     def validate(self) -> None:
         refuse_any(

@@ -84,6 +84,8 @@ def results_table(results: Mapping[str, Mapping[str, Any]], headings: Mapping[st
     model = results.get("model", {})
     if "constant_answer" in model:
         columns["constant answer"] = _cells(model["constant_answer"])
+    if "relabelled_baseline" in model:
+        columns[f"{headings['baseline']}, relabelled"] = _cells(model["relabelled_baseline"])
     found = dict.fromkeys(key for column in columns.values() for key in column)
     keys = sorted(found, key=lambda key: key not in ("reward", _INTERVAL))
     rows = [["", *columns]] + [[printable(key), *(own.get(key, "-") for own in columns.values())] for key in keys]

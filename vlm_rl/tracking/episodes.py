@@ -1,8 +1,10 @@
 """Episodes as parquet rows, with one schema for training, evaluation and controls."""
 
 import io
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +14,7 @@ from vlm_rl.tracking.metrics import PART_PREFIX, images_seen, info_numbers, is_s
 from vlm_rl.tracking.provenance import RUN_FORMAT
 from vlm_rl.types import Episode, Group
 from vlm_rl.utils.disk import replacing
+from vlm_rl.utils.secrets import without_known_secrets
 
 THUMBNAIL_SIDE = 256
 
@@ -73,6 +76,30 @@ class EpisodeTable:
                 writer.write_table(table.set_column(0, "step", pa.repeat(step, len(table))))
 
 
+class Thumbnails(Mapping[str, bytes]):
+    """JPEGs by digest. They wait in a temporary file until it is known which rows are worth showing."""
+
+    def __init__(self) -> None:
+        self._file = SpooledTemporaryFile(1 << 24)  # noqa: SIM115
+        self._places: dict[str, tuple[int, int]] = {}
+        weakref.finalize(self, self._file.close)
+
+    def add(self, jpegs: Mapping[str, bytes]) -> None:
+        for digest in jpegs.keys() - self._places.keys():
+            self._places[digest] = self._file.seek(0, io.SEEK_END), self._file.write(jpegs[digest])
+
+    def __getitem__(self, digest: str) -> bytes:
+        start, size = self._places[digest]
+        self._file.seek(start)
+        return self._file.read(size)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
 def step_file(folder: Path, step: int, *labels: str) -> Path:
     """Padded with zeros, because readers take a folder's files in the order of their names."""
     return folder / ("_".join([f"step_{step:08d}", *labels]) + ".parquet")
@@ -124,7 +151,7 @@ def _episode_columns(episode: Episode) -> Record:
         "reward": reward_of(episode),
         "reward_parts": to_json(parts),
         "advantage": None if targets is None else plain(targets.advantages.mean()),
-        "info": to_json(episode.info),
+        "info": to_json(without_known_secrets(plain(episode.info))),
         "stop_reason": episode.stop_reason,
         "scripted": is_scripted(episode),
         "policy_version": episode.policy_version,

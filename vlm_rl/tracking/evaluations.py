@@ -2,29 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlm_rl.errors import UserError
 from vlm_rl.tracking.console import results_table
-from vlm_rl.tracking.episodes import step_file, step_files, write_thumbnails
+from vlm_rl.tracking.episodes import read_step, step_file, step_files, write_thumbnails
 from vlm_rl.tracking.files import write_json
 from vlm_rl.tracking.provenance import check_run_format
+from vlm_rl.tracking.rows import ROW_COLUMNS, rows_to_show
 
 if TYPE_CHECKING:
     from vlm_rl.evaluation import Evaluation
 
 
-def write_episodes(folder: Path, step: int, name: str, evaluation: Evaluation, path: Path | None = None) -> None:
-    """Into the run folder's `evaluations/`, unless `path` names another place. The control always goes there."""
-    evaluation.episodes.write(path or step_file(folder / "evaluations", step, name), step)
-    write_thumbnails(folder, evaluation.thumbnails)
+def write_episodes(
+    folder: Path, step: int, name: str, evaluation: Evaluation, path: Path | None = None, baseline: str = "baseline"
+) -> None:
+    """Into the run folder's `evaluations/`, unless `path` names another place. The control always goes there.
+
+    The thumbnails are those of the rows that the report shows, so the `baseline` is written first.
+    """
+    stored = folder / "evaluations"
+    evaluation.episodes.write(path or step_file(stored, step, name), step)
+    before = read_step(step_file(stored, 0, baseline), ROW_COLUMNS)
+    shown = set(rows_to_show(list(evaluation.episodes.read(ROW_COLUMNS)), before))
+    _write_thumbnails_of(shown, evaluation, folder)
     for set_name, other in evaluation.others.items():
-        write_episodes(folder, step, f"{name}_set_{set_name}", other)
+        write_episodes(folder, step, f"{name}_set_{set_name}", other, baseline=f"baseline_set_{set_name}")
+    control = step_file(stored, step, f"{name}_shuffled_images")
     if evaluation.control:
-        write_episodes(folder, step, f"{name}_shuffled_images", evaluation.control)
+        evaluation.control.episodes.write(control, step)
+        _write_thumbnails_of(shown, evaluation.control, folder)
     else:
-        step_file(folder / "evaluations", step, f"{name}_shuffled_images").unlink(missing_ok=True)
+        control.unlink(missing_ok=True)
+
+
+def _write_thumbnails_of(rows: Collection[int], evaluation: Evaluation, folder: Path) -> None:
+    episodes = evaluation.episodes.read(["index", "image_digests", "turn_image_digests"])
+    digests = {d for e in episodes if e["index"] in rows for d in chain(e["image_digests"], *e["turn_image_digests"])}
+    write_thumbnails(folder, {digest: evaluation.thumbnails[digest] for digest in digests & set(evaluation.thumbnails)})
 
 
 def check_evaluation_folder(folder: Path) -> None:
@@ -43,11 +62,11 @@ def write_evaluation(folder: Path, model: Evaluation, baseline: Evaluation | Non
     for _, path in step_files(folder / "evaluations"):
         path.unlink()
     results = {"model": model.results}
-    write_episodes(folder, 0, "model", model, step_file(folder / "episodes", 0))
     if baseline:
         results["baseline"] = baseline.results
         write_episodes(folder, 0, "baseline", baseline)
         model.compare_with_baseline(folder, baseline.results)
+    write_episodes(folder, 0, "model", model, step_file(folder / "episodes", 0))
     write_json(folder / "eval.json", results)
     print(results_table(results, {"baseline": "baseline", "model": "model"}))
     print(f"Results are in {folder / 'eval.json'}")

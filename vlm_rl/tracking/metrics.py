@@ -10,6 +10,7 @@ from zlib import crc32
 from vlm_rl.envs.answers import comparable_answer
 from vlm_rl.tracking.files import Record, plain, to_json
 from vlm_rl.types import Episode, EpisodeSummary, Group, GroupSummary, Metrics, PromptImage, Row, Task
+from vlm_rl.utils.secrets import without_known_secrets
 
 PART_PREFIX = "reward/"
 
@@ -71,7 +72,7 @@ def images_seen(group: Group) -> list[PromptImage]:
 def _episode_summary(episode: Episode) -> EpisodeSummary:
     info: Record = {intern(key): value for key, value in info_numbers(episode).items()}  # pickled once
     if episode.failed and "error" in episode.info:
-        info["error"] = str(plain(episode.info["error"]))[:_ERROR_LENGTH]
+        info["error"] = without_known_secrets(str(plain(episode.info["error"])))[:_ERROR_LENGTH]
     return EpisodeSummary(
         reward=episode.reward,
         failed=episode.failed,

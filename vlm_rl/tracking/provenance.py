@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vlm_rl.errors import UserError
 from vlm_rl.tracking.files import Record, write_json
+from vlm_rl.utils.secrets import without_secrets
 
 RUN_FORMAT = 2  # 2: a step's episodes may lie in several files
 
@@ -22,11 +23,11 @@ def write_provenance(folder: Path, model: Record, data: Record) -> None:
     provenance = {
         "format": RUN_FORMAT,
         "code": {"version": packages.get("vlm_rl") or packages.get("vlm-rl"), **_commit()},
-        "command": sys.orig_argv,
+        "command": without_secrets(sys.orig_argv),
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "model": model,
-        "data": data,
+        "model": without_secrets(model),
+        "data": without_secrets(data),
         "packages": dict(sorted(packages.items())),
     }
     write_json(folder / "provenance.json", provenance)

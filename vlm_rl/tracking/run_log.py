@@ -28,6 +28,7 @@ from vlm_rl.tracking.wandb_run import WandbRun
 from vlm_rl.types import Group, GroupSummary, Rollouts
 from vlm_rl.utils.collectives import broadcast, rank, shared_errors
 from vlm_rl.utils.disk import replacing, sync
+from vlm_rl.utils.secrets import without_secrets
 from vlm_rl.utils.timing import lap
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 THUMBNAIL_STEPS = 40
 FINAL_EPISODES = 100
+REPORT_SHARE = 0.02  # of the time, at most, for keeping the report current between checkpoints
 
 
 class Log:
@@ -76,7 +78,8 @@ class RunLog(Log):
     """Log a step before saving its checkpoint: opening the log drops everything after `finished_steps`.
 
     `mixed_envs` keeps the per-env metrics coming in steps that happen to draw from one env alone.
-    `on_checkpoint` is called after each checkpoint, and when the run has finished. It may return a report's path.
+    `on_checkpoint` writes the report, and may return its path. It is called at the start and the end, after each
+    checkpoint and evaluation, and after a step when that costs little.
     """
 
     episode_log: EpisodeLog
@@ -94,7 +97,8 @@ class RunLog(Log):
         self.folder = folder.absolute()
         self.episode_log = EpisodeLog(self.folder, total_steps, math.ceil(total_steps / THUMBNAIL_STEPS))
         self._step, self._mixed_envs = finished_steps, mixed_envs
-        self._config, self._on_checkpoint = plain(asdict(settings)) if settings else {}, on_checkpoint
+        self._config = without_secrets(plain(asdict(settings))) if settings else {}
+        self._on_checkpoint, self._report_due = on_checkpoint, 0.0
         self._metrics_path = self.folder / "metrics.jsonl"
         self._history_path = self.folder / "evaluations.jsonl"
         self._events_path = self.folder / "events.jsonl"
@@ -110,6 +114,7 @@ class RunLog(Log):
         self._progress = Progress("step", total_steps, finished_steps)
 
     def __enter__(self) -> Self:
+        self._report()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -135,6 +140,8 @@ class RunLog(Log):
         self._log_events(step, groups.summaries)
         self._step = step
         self._progress.advance(step, record["reward/mean"])
+        if time.monotonic() >= self._report_due:
+            self._report()
 
     def log_eval(self, step: int, name: str, evaluation: Evaluation) -> None:
         """`name` is "baseline" or "model". A second evaluation of that name and step replaces the first."""
@@ -154,6 +161,7 @@ class RunLog(Log):
             self._show(view, entry)
         reward = entry["results"]["reward"]
         notify(f"step {step}: held-out reward of the {name}: {'none scored' if reward is None else f'{reward:.3f}'}")
+        self._report()
         if name == "baseline":
             self._progress.restart_clock()
 
@@ -165,7 +173,7 @@ class RunLog(Log):
             view.flush()
 
     def checkpoint_saved(self) -> None:
-        self._on_checkpoint()
+        self._report()
 
     def finish(self) -> Record:
         self.flush()
@@ -188,6 +196,11 @@ class RunLog(Log):
         if page := self._on_checkpoint():
             print(f"Its report is {page}")
         return summary
+
+    def _report(self) -> None:
+        start = time.monotonic()
+        self._on_checkpoint()
+        self._report_due = start + (time.monotonic() - start) / REPORT_SHARE
 
     def _log_events(self, step: int, groups: Sequence[GroupSummary]) -> None:
         stage = max((group.task.stage for group in groups), key=lambda stage: stage.index, default=None)

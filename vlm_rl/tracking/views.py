@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from vlm_rl.tracking.episodes import read_step, step_file, thumbnail_file
 
 SAMPLE_GROUPS = 4
-_NOT_CURVES = ("step", "time/unix", "by_category", "breakdowns")  # there can be hundreds of countries
+_NOT_CURVES = ("step", "time/unix", "by_category", "by_label", "breakdowns")  # there can be hundreds of countries
 
 
 class Sample(NamedTuple):

@@ -40,7 +40,8 @@ class WandbRun:
                 name="/".join(folder.parts[-2:]),
                 dir=folder,
                 config=dict(config),
-                settings=wandb.Settings(console="off"),  # it would take over the progress bar's stream
+                # Its console would take over the progress bar's stream, and its metadata holds the command line.
+                settings=wandb.Settings(console="off", x_disable_meta=True),
             )
         except wandb.Error as error:
             raise UserError(

@@ -50,7 +50,7 @@ def checksum(path: Path) -> int:
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other jobs out of a folder. The system lets go when the process ends, however it ends."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", blocking=False)
+    lock = FileLock(folder / ".lock", timeout=0.5)  # `is_locked` takes it for a moment
     try:
         lock.acquire()
     except Timeout:
@@ -59,3 +59,14 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a job holds the folder. False if that cannot be told, as on a read-only disk."""
+    if not (folder / ".lock").exists():
+        return False
+    try:
+        with FileLock(folder / ".lock", blocking=False):
+            return False
+    except OSError as error:
+        return isinstance(error, Timeout)

@@ -2,6 +2,8 @@
 
 easy: large signs for the town, its region and its country. medium: the last two in small print.
 hard: no sign names the country, and a plate gives its code.
+
+`draw_markers` adds a marker with the coordinates, so that every part of the reward can be earned by reading.
 """
 
 import json
@@ -22,6 +24,7 @@ from vlm_rl.utils.seeds import derive_seed
 SIZE = 512
 DIFFICULTIES = ("easy", "medium", "hard")
 _SIGN_HEIGHTS = {"easy": (96, 80, 80), "medium": (84, 48, 48), "hard": (84, 60)}
+_MARKED_SIGN_HEIGHTS = {"easy": (76, 72, 72, 76), "medium": (76, 52, 52, 76), "hard": (84, 60, 76)}
 _HORIZON = 300
 _CITIES_PER_COUNTRY = 12
 _SIGN_COLOURS = [("white", "black"), ("#0b4ea2", "white"), ("#0a6b3d", "white"), ("#ffd21f", "black")]
@@ -30,7 +33,11 @@ _PRINTABLE = re.compile(r"[A-Za-z][A-Za-z -]{2,15}")  # Pillow's own font has fe
 Box = tuple[int, int, int, int]
 
 
-def draw(split: str, rows: int) -> Iterator[dict[str, Any]]:
+def draw_markers(split: str, rows: int) -> Iterator[dict[str, Any]]:
+    return draw(split, rows, markers=True)
+
+
+def draw(split: str, rows: int, markers: bool = False) -> Iterator[dict[str, Any]]:
     """Records in verl's schema. Countries take turns, and no city is in both splits."""
     if split not in ("train", "val"):
         raise UserError(f"the drawn geospot set has the splits train and val, not {split!r}")
@@ -43,11 +50,16 @@ def draw(split: str, rows: int) -> Iterator[dict[str, Any]]:
         country, region, town = (fold(place.name) for place in (city.country, city.region, city))
         difficulty = DIFFICULTIES[index % len(DIFFICULTIES)]
         rng = random.Random(derive_seed("geospot", split, index))
-        truth = {"country": country, "region": region, "city": town, "lat": city.position[0], "lon": city.position[1]}
+        texts = [town, region, country][: len(_SIGN_HEIGHTS[difficulty])]
+        position = tuple(round(degrees, 1) for degrees in city.position) if markers else city.position
+        if markers:
+            texts.append("{}, {}".format(*position))
+        signs = list(zip(texts, (_MARKED_SIGN_HEIGHTS if markers else _SIGN_HEIGHTS)[difficulty], strict=True))
+        truth = {"country": country, "region": region, "city": town, "lat": position[0], "lon": position[1]}
         yield {
             "data_source": "geospot",
             "prompt": [{"role": "user", "content": "<image>Where was this photo taken? Be as exact as you can."}],
-            "images": [_scene(town, region, country, city.country.code, difficulty, rng)],
+            "images": [_scene(signs, city.country.code if difficulty == "hard" else "", rng)],
             "ability": "geolocation",
             "reward_model": {"style": "rule", "ground_truth": json.dumps(truth)},
             "extra_info": {
@@ -73,18 +85,17 @@ def _cities_by_country(split: str) -> list[list[Place]]:
     return [largest[first:_CITIES_PER_COUNTRY:2] for largest in cities.values() if len(largest) >= 4]
 
 
-def _scene(town: str, region: str, country: str, code: str, difficulty: str, rng: random.Random) -> Image.Image:
+def _scene(signs: list[tuple[str, int]], code: str, rng: random.Random) -> Image.Image:
+    """`signs` are the text and height of each."""
     image = Image.new("RGB", (SIZE, SIZE), _vary((150, 195, 235), rng))
     pen = ImageDraw.Draw(image)
     _landscape(pen, rng)
-    _car(pen, code if difficulty == "hard" else "", rng)
+    _car(pen, code, rng)
     left, top = rng.randint(16, 56), rng.randint(14, 36)
     right = left + 440
     for post in (left + 16, right - 26):
         pen.rectangle((post, top, post + 10, _HORIZON + 60), fill="#666666")
-    for text, height, colours in zip(
-        (town, region, country), _SIGN_HEIGHTS[difficulty], rng.sample(_SIGN_COLOURS, 3), strict=False
-    ):
+    for (text, height), colours in zip(signs, rng.sample(_SIGN_COLOURS, max(len(signs), 3)), strict=False):
         _sign(pen, (left, top, right, top + height), text, *colours)
         top += height + 10
     return image

@@ -14,6 +14,7 @@ from vlm_rl.types import Group, Message, Metrics, Observation, Reply, Row, Task,
 _LOCATION_REWARD = "vlm_rl.envs.geospot.reward.location_reward"
 _DEFAULT_REWARDS: RewardsConfig = {"location": {"_target_": _LOCATION_REWARD}}
 _ROW_PROMPT = "row"
+_SMALLEST_FIRST = ("city", "region", "country", "coordinates")
 
 
 class GeoSpotEnv(BaseEnv):
@@ -45,7 +46,7 @@ class GeoSpotEnv(BaseEnv):
             lines = [f"{f.title()}: <{'latitude, longitude' if f == 'coordinates' else 'name'}>" for f in fields]
             text = "\n".join(["Where was this photo taken? Give your one best guess in this form:", *lines])
         else:
-            *others, last = sorted(fields, key=("city", "region", "country", "coordinates").index)
+            *others, last = sorted(fields, key=_SMALLEST_FIRST.index)
             text = self.prompt.replace("{fields}", f"{', '.join(others)} and {last}" if others else last)
         return task, (Message("user", (*task.row.images, text)),)
 
@@ -66,8 +67,10 @@ class GeoSpotEnv(BaseEnv):
         if "country" in answers:
             answers["country"] = truth.places["country"].name  # not its code
         if truth.labels.coordinates:
-            answers["coordinates"] = "{:.4f}, {:.4f}".format(*truth.labels.coordinates)
-        return ["\n".join(f"{f.title()}: {answers[f]}" for f in reward.goal_of(task).weights if f in answers)]
+            answers["coordinates"] = ", ".join(str(round(degrees, 4)) for degrees in truth.labels.coordinates)
+        # A row's own question is the same at every stage, so it gets the whole answer.
+        fields = _SMALLEST_FIRST if self.prompt == _ROW_PROMPT else reward.goal_of(task).weights
+        return ["\n".join(f"{f.title()}: {answers[f]}" for f in fields if f in answers)]
 
     def summarize(self, groups: Sequence[Group]) -> Metrics:
         return official_metrics(episode.info for group in groups for episode in group.episodes)

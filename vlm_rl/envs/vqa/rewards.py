@@ -49,11 +49,14 @@ def _matches(answer: str, reference: str) -> bool:
 
 
 def soft_accuracy(answer: str, references: Sequence[str]) -> float:
+    return credit(sum(_matches(answer, reference) for reference in references), len(references))
+
+
+def credit(matches: int, references: int) -> float:
     """min(1, matches / 3), averaged over leaving out each reference. Of fewer than four, any one is right."""
-    matches = [_matches(answer, reference) for reference in references]
-    if len(matches) < 4:
-        return float(any(matches))
-    return sum(min(3, sum(matches) - left_out) for left_out in matches) / (3 * len(matches))
+    if references < 4:
+        return float(matches > 0)
+    return (matches * min(3, matches - 1) + (references - matches) * min(3, matches)) / (3 * references)
 
 
 def accuracy(reply: Reply, task: Task) -> Metrics:

@@ -1,162 +1,146 @@
 "use strict";
+// Curves and bars, as plain SVG: a charting library takes seconds to start.
 
-const data = JSON.parse(document.getElementById("data").textContent);
-const PALETTE = ["#2563c9", "#d9822b", "#1d9a62", "#c2362f", "#8b5cb8", "#1ba3b5", "#c9569b", "#8a6d3b", "#7b8694", "#9aa520"];
-const style = getComputedStyle(document.body);
-const named = (name) => style.getPropertyValue(`--${name}`);
+const PALETTE = ["#3b78de", "#d9822b", "#1d9a62", "#d6473f", "#9a6bc9", "#1ba3b5", "#c9569b", "#9c7d47", "#7b8694", "#9aa520"];
+const MARGIN = { left: 46, right: 10, top: 16, bottom: 32 };
 const numbered = (place) => PALETTE[place % PALETTE.length];
 
-/** Strings among the children become text nodes, so nothing that a run holds is ever parsed as markup. */
-function element(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children.filter((child) => child || child === ""));
-  return node;
+function short(value) {
+  const size = Math.abs(value), rounded = Number(value.toPrecision(6));
+  return size && (size < 1e-3 || size >= 1e6) ? Number(value.toPrecision(3)).toExponential() : String(rounded);
 }
 
-/** Plotly reads tags and entities in its labels. */
-const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-
-const plots = [];
-const hiddenNames = new WeakMap(); // for each legend's place on the page
-
-/** A plot is drawn when it first comes into view, so that a page of many opens quickly. */
-function plot(figure, traces, layout, legendPlace = figure) {
-  const node = figure.querySelector(".plot");
-  const common = {
-    font: { family: style.fontFamily, size: 11, color: named("faint") },
-    margin: { l: 44, r: 8, t: 16, b: 34 }, // fixed, since automatic ones draw each plot again
-    showlegend: false,
-    hoverlabel: { namelength: 60 },
-    ...(matchMedia("(pointer: coarse)").matches && { dragmode: false }), // a finger scrolls the page
-  };
-  const config = { displayModeBar: false, responsive: true, scrollZoom: false };
-  const draw = () => {
-    const hidden = hiddenNames.get(legendPlace);
-    const shown = traces.map((trace) => ({ ...trace, visible: !hidden?.has(trace.legendgroup) }));
-    node.querySelector(".sketch")?.remove();
-    Plotly.react(node, shown, { ...common, ...layout }, config);
-  };
-  plots.push({ node, draw, legendPlace });
-  const observer = new IntersectionObserver((entries) => {
-    if (!entries.some((entry) => entry.isIntersecting)) return;
-    observer.disconnect();
-    setTimeout(draw); // a task each, so that the page answers between plots
-  });
-  addEventListener("load", () => observer.observe(node)); // Plotly is the page's last script
+function ticks(low, high, count, smallest = 0) {
+  const rough = (high - low) / count, power = 10 ** Math.floor(Math.log10(rough));
+  const step = Math.max(smallest, power * [1, 2, 5, 10].find((factor) => factor * power >= rough));
+  const first = Math.ceil(low / step);
+  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, place) => (first + place) * step);
 }
 
-/** Buttons that hide and show the traces of a `legendgroup`. Unlike Plotly's own legend, they wrap on a phone. */
-function legend(place, colours, hidden = new Set()) {
-  hiddenNames.set(place, hidden);
-  const buttons = [...colours].map(([name, colour]) => {
-    const swatch = element("i", { className: "swatch", style: `background: ${colour}` });
-    const button = element("button", { type: "button", ariaPressed: !hidden.has(name) }, swatch, element("bdi", {}, name));
-    button.onclick = () => {
-      if (!hidden.delete(name)) hidden.add(name);
-      button.ariaPressed = !hidden.has(name);
-      for (const one of plots) if (one.legendPlace === place && one.node.data) one.draw();
-    };
-    return button;
-  });
-  return element("div", { className: "legend" }, ...buttons);
+function extent(values, padding) {
+  const low = values.reduce((a, b) => Math.min(a, b)), high = values.reduce((a, b) => Math.max(a, b));
+  const reach = high - low > 1e-9 * Math.abs(high) ? (high - low) * padding : Math.abs(high) / 10 || 1;
+  return [low - reach, high + reach];
 }
 
-const axis = (more) => ({ gridcolor: "#eef0f4", zeroline: false, exponentformat: "e", ...more });
-
-function stageMarks(stages) {
-  const line = { color: "#aab2be", width: 1, dash: "dot" };
-  return {
-    shapes: stages.map(({ step }) => ({ type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, layer: "below" })),
-    annotations: stages.map(({ step, index }) => (
-      { x: step, yref: "paper", y: 1, yanchor: "bottom", text: String(index), showarrow: false, borderpad: 0 }
-    )),
-  };
-}
-
-/** The bare lines and their ranges, shown for the seconds that Plotly takes to start on a slow machine. */
-function sketch(figure, traces) {
-  const ends = (key) => [Math.min, Math.max].map((pick) => pick(...traces.flatMap((trace) => trace[key]).filter(Number.isFinite)));
-  const [[left, right], [low, high]] = [ends("x"), ends("y")];
-  if (!(low <= high)) return;
-  const canvas = element("canvas", { width: 600, height: 300, style: "display: block; width: 100%; height: 85%" });
-  const pen = canvas.getContext("2d");
-  pen.lineWidth = 3;
-  for (const { x, y, line } of traces) {
-    pen.beginPath();
-    pen.strokeStyle = line.color;
-    y.forEach((value, at) => value === null || pen.lineTo(600 * (x[at] - left) / (right - left || 1), 295 - 290 * (value - low) / (high - low || 1)));
-    pen.stroke();
+/** An empty chart with its grid, and the functions from values to pixels. */
+function frame(node, [left, right], [low, high], xTitle, yLabel = short) {
+  const width = node.clientWidth, height = node.clientHeight;
+  const inner = width - MARGIN.left - MARGIN.right, floor = height - MARGIN.bottom;
+  const x = (value) => MARGIN.left + inner * (value - left) / (right - left);
+  const y = (value) => floor - (floor - MARGIN.top) * (value - low) / (high - low);
+  const svg = shape("svg", { width, height, role: "img", "aria-label": node.previousElementSibling.textContent });
+  const label = (text, at, level, anchor = "middle", more = {}) =>
+    svg.append(shape("text", { x: at, y: level, "text-anchor": anchor, ...more }, text));
+  for (const value of ticks(low, high, 5)) {
+    svg.append(shape("path", { class: "grid", d: `M${MARGIN.left},${y(value)}h${inner}` }));
+    label(yLabel(value), MARGIN.left - 5, y(value) + 4, "end");
   }
-  const range = element("small", {}, `${+low.toPrecision(3)} to ${+high.toPrecision(3)}, steps ${Math.round(left)} to ${Math.round(right)}`);
-  figure.querySelector(".plot").append(element("div", { className: "sketch", style: "height: 100%" }, canvas, range));
+  label(xTitle, MARGIN.left + inner / 2, height - 2);
+  node.replaceChildren(svg);
+  const valueAt = (event) => left + (right - left) * (event.clientX - svg.getBoundingClientRect().left - MARGIN.left) / inner;
+  return { svg, x, y, label, floor, inner, valueAt };
+}
+
+/** Now, and whenever its width changes, as when a folded section opens. */
+function keepDrawn(node, draw) {
+  let width = 0;
+  const update = () => width !== (width = node.clientWidth) && width && draw();
+  new ResizeObserver(update).observe(node);
+  if (!node.closest("details:not([open])")) update();
+}
+
+function lineChart(node, lines, hidden, stages) {
+  let zoom = null;
+  function draw() {
+    const range = zoom ?? extent(lines.flatMap((line) => line.x), 0.02);
+    const shown = lines.filter((line) => !hidden.has(line.name));
+    const inView = shown.flatMap((line) => line.y.filter((_, at) => line.x[at] >= range[0] && line.x[at] <= range[1]));
+    const { svg, x, y, label, floor, inner, valueAt } = frame(node, range, extent(inView.length ? inView : [0], 0.06), "step");
+    for (const step of ticks(...range, inner / 60, 1)) label(short(step), x(step), floor + 14);
+    for (const { step, index } of stages.filter((stage) => stage.step >= range[0] && stage.step <= range[1])) {
+      svg.append(shape("path", { class: "stage", "data-step": step, d: `M${x(step)},${MARGIN.top}V${floor}` }));
+      label(String(index), x(step), MARGIN.top - 4);
+    }
+    // An inner svg clips what a zoom leaves outside.
+    const area = shape("svg", { x: MARGIN.left, width: inner, height: floor, viewBox: `${MARGIN.left} 0 ${inner} ${floor}` });
+    svg.append(area);
+    for (const line of shown) {
+      const points = line.x.map((step, at) => [x(step).toFixed(1), y(line.y[at]).toFixed(1)]);
+      const dots = line.sparse || points.length < 3 ? points.map(([cx, cy]) => shape("circle", { cx, cy, r: 3 })) : [];
+      const path = shape("path", { d: `M${points.join("L")}`, "stroke-dasharray": line.dashes });
+      area.append(Object.assign(shape("g", { class: "trace", style: `color: ${line.ink}` }, path, ...dots), { line }));
+    }
+
+    let start = null;
+    const band = area.appendChild(shape("rect", { class: "band", y: MARGIN.top, height: floor }));
+    svg.onpointerdown = (event) => {
+      if (event.pointerType === "touch") return; // a finger scrolls the page
+      start = valueAt(event);
+      svg.setPointerCapture(event.pointerId);
+    };
+    svg.onpointermove = (event) => {
+      const step = valueAt(event);
+      band.setAttribute("x", x(Math.min(start ?? step, step)));
+      band.setAttribute("width", Math.abs(x(step) - x(start ?? step)) || 1);
+      const nearest = (line) => line.x.reduce((best, own, at) => Math.abs(own - step) < Math.abs(line.x[best] - step) ? at : best, 0);
+      const describe = (line, at = nearest(line)) => [swatch(line.ink), `${short(line.y[at])} at step ${line.x[at]}: `, element("bdi", {}, line.name)];
+      showTooltip(event, ...shown.slice(0, 20).map((line) => describe(line)));
+    };
+    svg.onpointerup = (event) => {
+      const [from, to] = [start ?? valueAt(event), valueAt(event)];
+      start = null;
+      if (Math.abs(x(to) - x(from)) < 8) return;
+      zoom = [Math.min(from, to), Math.max(from, to)];
+      draw();
+    };
+    svg.onpointerleave = () => band.setAttribute("width", 0);
+  }
+  node.onpointerleave = (event) => showTooltip(event);
+  node.ondblclick = () => {
+    zoom = null;
+    draw();
+  };
+  keepDrawn(node, draw);
+  return draw;
 }
 
 function drawCurves(curves) {
-  const shared = document.getElementById("shared-legend");
-  const coloursOf = (lines) => new Map(lines.map((line, place) => [line.name, numbered(line.colour ?? place)]));
-  shared?.append(legend(shared, coloursOf(curves.main.flatMap((chart) => chart.lines))));
+  const shared = document.getElementById("shared-legend"), hiddenEverywhere = new Set(), redraws = [];
+  const styled = (lines) => lines.map((line, place) => (
+    { ...line, ink: numbered(line.colour ?? place), dashes: line.sparse ? "2 4" : line.colour >= PALETTE.length ? "7 4" : "none" }
+  ));
+  const coloursOf = (lines) => new Map(lines.map((line) => [line.name, line.ink]));
   for (const figure of document.querySelectorAll("figure[data-group]")) {
-    const { lines } = curves[figure.dataset.group][figure.dataset.place];
-    const colours = coloursOf(lines);
-    const traces = lines.map(({ name, x, y, sparse, colour }) => ({
-      x, y,
-      name: literal(name),
-      legendgroup: name,
-      mode: sparse || x.length < 3 ? "lines+markers" : "lines",
-      line: { color: colours.get(name), width: 1.7, dash: sparse ? "dot" : colour >= PALETTE.length ? "dash" : "solid" },
-    }));
-    const lastStep = Math.max(...lines.map((line) => line.x.at(-1)));
-    const xaxis = axis({ title: { text: "step", standoff: 2 }, showgrid: false, ...(lastStep < 8 && { dtick: 1 }) });
-    const layout = { xaxis, yaxis: axis(), hovermode: shared ? "closest" : "x unified", ...stageMarks(curves.stages) };
-    if (figure.dataset.group === "main") sketch(figure, traces);
-    plot(figure, traces, layout, shared ?? figure);
-    if (!shared && figure.dataset.group === "main") figure.append(legend(figure, colours));
+    const lines = styled(curves[figure.dataset.group][figure.dataset.place].lines);
+    const hidden = shared ? hiddenEverywhere : new Set();
+    redraws.push(lineChart(figure.querySelector(".plot"), lines, hidden, curves.stages));
+    if (!shared && figure.dataset.group === "main") figure.append(legend(coloursOf(lines), hidden, redraws.at(-1)));
   }
-}
-
-function drawMap({ layers, land }) {
-  const figure = document.getElementById("map");
-  const geo = (points, more) => (
-    { type: "scattergeo", lat: points.map((at) => at?.[0] ?? null), lon: points.map((at) => at?.[1] ?? null), ...more }
-  );
-  const paths = (lines, more) => geo(lines.flatMap((line) => [...line, null]), { mode: "lines", hoverinfo: "skip", ...more });
-  const describe = ({ row, reply, guess, km }) =>
-    `row ${row}: ${literal(reply)}` + (guess && km !== null ? `<br>${Math.round(km)} km off` : "");
-  const dots = (guesses, which, more) =>
-    geo(guesses.map((one) => one[which]), { mode: "markers", text: guesses.map(describe), hoverinfo: "text", ...more });
-
-  const rings = land.map((ring) => ring.map(([lon, lat]) => [lat, lon]));
-  const traces = [paths(rings, { fill: "toself", fillcolor: "#f1f3f6", line: { color: "#bcc4cf", width: 0.6 } })];
-  for (const { role, title, guesses } of layers) {
-    const placed = guesses.filter((one) => one.guess), color = named(role), own = { legendgroup: title };
-    traces.push(
-      paths(placed.map((one) => [one.guess, one.truth]), { ...own, line: { color, width: 1.2 }, opacity: 0.55 }),
-      dots(placed, "guess", { ...own, marker: { color, size: 6 } }),
-    );
-  }
-  const marker = { symbol: "circle-open", size: 9, color: named("ink") };
-  const truths = new Map(layers.flatMap((layer) => layer.guesses).map((one) => [one.row, one]));
-  traces.push(dots([...truths.values()], "truth", { legendgroup: "Truth", marker }));
-
-  const colours = new Map([...layers.map(({ role, title }) => [title, named(role)]), ["Truth", `radial-gradient(white 45%, ${named("ink")} 50%)`]]);
-  figure.querySelector(".plot").after(legend(figure, colours));
-  // With its own base map hidden, Plotly has nothing to fetch.
-  const view = { visible: false, projection: { type: "natural earth" }, lataxis: { range: [-58, 85] } };
-  plot(figure, traces, { geo: view, margin: { l: 0, r: 0, t: 0, b: 0 } });
+  const everyLine = curves.main.flatMap((chart) => styled(chart.lines));
+  shared?.append(legend(coloursOf(everyLine), hiddenEverywhere, () => redraws.forEach((redraw) => redraw())));
 }
 
 function drawWithin(lines) {
-  const figure = document.getElementById("within");
-  const traces = lines.map(({ role, name, km, share }) => ({
-    type: "bar", x: km.map(String), y: share,
-    name: literal(name), legendgroup: name, marker: { color: named(role) },
-  }));
-  const xaxis = axis({ type: "category", title: { text: "guesses within this many km" } });
-  plot(figure, traces, { xaxis, yaxis: axis({ tickformat: ".0%", rangemode: "nonnegative" }), hovermode: "x unified" });
-  figure.append(legend(figure, new Map(lines.map(({ role, name }) => [name, named(role)]))));
+  const node = document.querySelector("#within .plot"), hidden = new Set(), { km } = lines[0];
+  const percent = (share) => `${Math.round(100 * share)}%`;
+  function draw() {
+    const shown = lines.filter((line) => !hidden.has(line.name));
+    const { svg, x, y, label, floor } = frame(node, [0, km.length], [0, 1], "guesses within this many km", percent);
+    km.forEach((distance, at) => label(String(distance), x(at + 0.5), floor + 14));
+    const width = 0.8 * (x(1) - x(0)) / shown.length;
+    shown.forEach(({ role, name, share }, place) => {
+      const bars = share.map((own, at) => {
+        const bar = shape("rect", { x: x(at + 0.1) + place * width, y: y(own), width, height: floor - y(own) });
+        return Object.assign(bar, { onpointermove: (event) => showTooltip(event, `${name}: ${percent(own)}`), onpointerleave: showTooltip });
+      });
+      svg.append(Object.assign(shape("g", { class: "trace", style: `color: var(--${role})` }, ...bars), { line: { name, y: share } }));
+    });
+  }
+  keepDrawn(node, draw);
+  node.after(legend(new Map(lines.map(({ role, name }) => [name, `var(--${role})`])), hidden, draw));
 }
 
-for (const swatch of document.querySelectorAll("[data-colour]")) swatch.style.background = numbered(swatch.dataset.colour);
+for (const one of document.querySelectorAll("[data-colour]")) one.style.background = numbered(one.dataset.colour);
 drawCurves(data.curves);
-if (data.geospot) drawMap(data.geospot);
 if (data.geospot?.within.length) drawWithin(data.geospot.within);

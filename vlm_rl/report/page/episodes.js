@@ -1,5 +1,5 @@
 "use strict";
-// The episode browser. `data` and `element` come from charts.js.
+// The episode browser. The filters live in the address, so that Back and reloading bring them and their results.
 
 const CARDS_AT_ONCE = 10;
 const STOPS = { length: "cut off: reply too long", context: "cut off: context full", turns: "cut off: too many turns" };
@@ -10,9 +10,19 @@ const text = (content, className = "") => div(`text ${className}`, content);
 const labelled = (label, content) => div("labelled", element("small", {}, label), text(content));
 const figure = (value) => value?.toFixed(3) ?? "–";
 
+const image = (digest) =>
+  element("img", { src: `data:image/jpeg;base64,${data.browser.images[digest]}`, alt: "What the model was shown" });
+
+function enlarge(digest) {
+  const dialog = document.getElementById("enlarged");
+  dialog.replaceChildren(image(digest));
+  dialog.onclick = () => dialog.close();
+  dialog.showModal();
+}
+
 function pictures(digests) {
   const picture = (digest) => Object.hasOwn(data.browser.images, digest)
-    ? element("img", { src: `data:image/jpeg;base64,${data.browser.images[digest]}`, alt: "What the model was shown" })
+    ? element("button", { type: "button", title: "Enlarge", onclick: () => enlarge(digest) }, image(digest))
     : div("missing", "image not kept");
   return div("images", ...digests.map(picture));
 }
@@ -53,7 +63,8 @@ function cardView(card) {
         tag(card.step === null ? "Held out" : `Step ${card.step}`, "step"),
         tag(`row ${card.row}`),
         tag(card.env),
-        card.category && tag(card.category, "category")),
+        card.category && tag(card.category, "category"),
+        card.change && tag(`change ${card.change > 0 ? "+" : ""}${figure(card.change)}`, "change")),
       labelled("Prompt", card.prompt),
       card.truth !== null && labelled("Truth", card.truth),
       div("columns", ...card.columns.map(columnView))));
@@ -76,6 +87,30 @@ function filtered(card, { step, category, lowest, highest, text: words }) {
   return columns.every((column) => column.episodes.length) ? { ...card, columns } : null;
 }
 
+/** The mean of the main column. A failed episode is worse than any other. */
+function rewardOf(card) {
+  const rewards = card.columns.find((one) => one.main).episodes.map((one) => one.reward).filter((one) => one !== null);
+  return rewards.length ? rewards.reduce((a, b) => a + b) / rewards.length : -Number.MAX_VALUE;
+}
+
+const ORDERS = {
+  "": () => 0,
+  worst: rewardOf,
+  best: (card) => -rewardOf(card),
+  change: (card) => -Math.abs(card.change ?? 0) + (card.step === null ? 0 : 1),
+};
+const nameOf = ([step, number]) => `${step ?? "held-out"}-${number}`;
+const named = (name) => data.browser.cards.find((card) => nameOf([card.step, card.number]) === name);
+
+/** Shows one card alone, until a filter changes. False if the page does not hold it. */
+function showCard(card) {
+  if (!named(nameOf(card))) return false;
+  history.pushState(null, "", `#card=${nameOf(card)}`);
+  dispatchEvent(new PopStateEvent("popstate"));
+  document.getElementById("episodes").scrollIntoView();
+  return true;
+}
+
 function browse(cards) {
   const [form, list, count, more] = ["filters", "cards", "matches", "show-more"].map((id) => document.getElementById(id));
   const distinct = (key) => [...new Set(cards.map((card) => card[key]))].filter((value) => value !== null);
@@ -89,14 +124,31 @@ function browse(cards) {
     list.append(...matches.slice(list.children.length, list.children.length + CARDS_AT_ONCE).map(cardView));
     more.hidden = list.children.length === matches.length;
   };
-  form.oninput = () => {
-    matches = cards.map((card) => filtered(card, form.elements)).filter(Boolean);
-    count.textContent = `${matches.length} of ${cards.length} groups match.`;
+  function update(chosen) {
+    const rank = ORDERS[form.elements.order.value];
+    matches = chosen ? [chosen] : cards.map((card) => filtered(card, form.elements)).filter(Boolean);
+    matches.sort((a, b) => rank(a) - rank(b) || (a.step !== null) - (b.step !== null));
+    count.textContent = chosen ? "The episode chosen on the map. " : `${matches.length} of ${cards.length} groups match.`;
+    if (chosen) count.append(element("button", { type: "button", onclick: form.oninput }, "Show all"));
     list.replaceChildren();
     more.onclick();
+  }
+  form.oninput = () => {
+    const filled = [...new FormData(form)].filter(([, value]) => value !== "");
+    history.replaceState(null, "", `#${new URLSearchParams(filled)}`);
+    update();
   };
+  function restore() {
+    const state = new URLSearchParams(location.hash.slice(1));
+    for (const field of form.elements) {
+      field.value = state.get(field.name) ?? "";
+      if (field.selectedIndex === -1) field.selectedIndex = 0;
+    }
+    update(named(state.get("card")));
+  }
   form.onsubmit = (event) => event.preventDefault();
-  form.oninput();
+  for (const moment of ["popstate", "pageshow"]) addEventListener(moment, restore);
+  restore();
 }
 
 if (data.browser?.cards.length) browse(data.browser.cards);
