@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _FOUND_NOW = {"data.prompt_key": "prompt", "data.image_key": "images"}  # an earlier release's defaults
 _REDRAWN = {  # a recipe's training set in an earlier release, and now
     ("drawn://geospot/train?rows=32", "drawn://geospot.markers/train?rows=32"),
+    ("drawn://nlvr2/train?rows=72", "drawn://nlvr2.either/train?rows=64"),
 }
 
 

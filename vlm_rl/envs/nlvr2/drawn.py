@@ -1,4 +1,4 @@
-"""Synthetic pairs of shapes. A scene is four images, and three statements that are each true twice and false twice."""
+"""Synthetic pairs of images, of one shape each."""
 
 from collections.abc import Iterator
 from itertools import permutations, product
@@ -7,6 +7,7 @@ from vlm_rl.envs.drawing import COLORS, SHAPES, Record, canvas, draw_shape, draw
 
 
 def _scene(split: str, scene: int) -> Iterator[Record]:
+    """Four images, and three statements that are each true twice and false twice. A 256M model does not learn these."""
     rng = scene_random("nlvr2", split, scene)
     things = list(product(rng.sample(list(COLORS), 2), rng.sample(SHAPES, 2)))
     images = {thing: canvas() for thing in things}
@@ -31,4 +32,15 @@ def _scene(split: str, scene: int) -> Iterator[Record]:
                 yield record("nlvr2", shown, statement, str(label).lower(), category, sentence_id=sentence_id)
 
 
-draw = drawn_set(_scene)
+def _either_scene(split: str, scene: int) -> Iterator[Record]:
+    """One pair, and four statements that either image may make true. Half of them are."""
+    rng = scene_random("nlvr2.either", split, scene)
+    colors, shapes, images = rng.sample(list(COLORS), 3), rng.sample(SHAPES, 3), [canvas(), canvas()]
+    for image, color, shape in zip(images, colors, shapes, strict=False):
+        draw_shape(image, color, shape, jitter(rng, (256, 256), 60), rng.uniform(120, 170))
+    for category, words, statement in (("color", colors, "There is a {} shape."), ("shape", shapes, "There is a {}.")):
+        for word, label in ((rng.choice(words[:2]), "true"), (words[2], "false")):
+            yield record("nlvr2", images, statement.format(word), label, category, sentence_id=f"{split}-{word}")
+
+
+draw, draw_either = drawn_set(_scene), drawn_set(_either_scene)
