@@ -16,7 +16,8 @@ from vlm_rl.types import Episode, Group, Message, Prompt, Reply, Row, Task, Turn
 from vlm_rl.utils.collectives import barrier
 
 FAST_FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3", "smolvlm"]
-PLAIN_FAMILIES = ["llava", "gemma3"]
+FAST_FAMILIES += ["qwen3_5", "qwen3_5_moe", "internvl", "gemma3"]
+PLAIN_FAMILIES = ["llava"]
 
 
 def noise(width, height, seed=0):

@@ -7,7 +7,9 @@ from pathlib import Path
 import torch
 import transformers
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.internvl.processing_internvl import InternVLProcessor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 from transformers.processing_utils import ProcessorMixin
 
@@ -18,6 +20,8 @@ QWEN_PROCESSORS = {
     "qwen2_5_vl": "qwen2_5_vl.processing_qwen2_5_vl.Qwen2_5_VLProcessor",
     "qwen3_vl": "qwen3_vl.processing_qwen3_vl.Qwen3VLProcessor",
     "qwen3_vl_moe": "qwen3_vl.processing_qwen3_vl.Qwen3VLProcessor",
+    "qwen3_5": "qwen3_vl.processing_qwen3_vl.Qwen3VLProcessor",
+    "qwen3_5_moe": "qwen3_vl.processing_qwen3_vl.Qwen3VLProcessor",
 }
 
 
@@ -28,7 +32,7 @@ def load_processor(folder):
     from unittest.mock import patch
 
     model_type = json.loads(Path(folder, "config.json").read_text())["model_type"]
-    if model_type not in (*QWEN_PROCESSORS, "idefics3", "smolvlm"):
+    if model_type not in (*QWEN_PROCESSORS, "idefics3", "smolvlm", "internvl"):
         return AutoProcessor.from_pretrained(folder)
     stored = ProcessorMixin.get_processor_dict(folder)[0]
     parts = {"tokenizer": AutoTokenizer.from_pretrained(folder), "chat_template": stored["chat_template"]}
@@ -36,6 +40,9 @@ def load_processor(folder):
         if model_type in QWEN_PROCESSORS:
             processor = locate(f"transformers.models.{QWEN_PROCESSORS[model_type]}")
             return processor(image_processor=Qwen2VLImageProcessorPil.from_pretrained(folder), **parts)
+        if model_type == "internvl":
+            images = GotOcr2ImageProcessorPil.from_pretrained(folder)
+            return InternVLProcessor(images, image_seq_length=stored["image_seq_length"], **parts)
         images = Idefics3ImageProcessorPil.from_pretrained(folder)
         return transformers.Idefics3Processor(images, image_seq_len=stored["image_seq_len"], **parts)
 

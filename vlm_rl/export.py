@@ -112,7 +112,9 @@ def _write_processor(base: Path, source: ModelSource, image_processor: Any, fold
         stored = json.loads(path.read_bytes()) if path.exists() else {}
         section = stored if path.name.startswith("pre") else stored.get("image_processor")
         if section and (source.min_pixels or source.max_pixels):
-            section.update({key: trained[key] for key in ("size", "do_image_splitting") if key in trained})
+            section.update(
+                {key: trained[key] for key in ("size", "do_image_splitting", "max_patches") if key in trained}
+            )
             for key, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
                 if key in section:  # Qwen's older spelling, which wins over `size`
                     section[key] = trained["size"][edge]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -17,9 +17,52 @@ Metrics = dict[str, float]
 
 
 @dataclass(frozen=True, slots=True)
+class VideoInfo:
+    """A clip's header, and how its row or the config wants it sampled. None leaves that to the model."""
+
+    total_frames: int
+    fps: float
+    size: tuple[int, int]  # width and height, upright
+    sample_fps: float | None = None
+    num_frames: int | None = None
+    min_frames: int | None = None
+    max_frames: int | None = None
+    min_pixels: int | None = None  # of a frame
+    max_pixels: int | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.total_frames / self.fps
+
+
+class FramePlan(NamedTuple):
+    """Which of a clip's frames a model is shown, and the size and filter that it first resizes them with."""
+
+    indices: tuple[int, ...]
+    size: tuple[int, int]
+    resample: int = 3
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Video:
+    """The frames of a clip that are shown, and their numbers in it."""
+
+    frames: tuple[Image, ...]
+    indices: tuple[int, ...]
+    info: VideoInfo
+
+    @classmethod
+    def of(cls, frames: Sequence[Image], fps: float = 2.0) -> Video:
+        """For an env that makes its own. Every frame is shown."""
+        if not frames or not fps > 0:
+            raise ValueError("a video needs at least one frame, and a frame rate above 0")
+        return cls(tuple(frames), tuple(range(len(frames))), VideoInfo(len(frames), fps, frames[0].size))
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: str
-    content: tuple[str | Image, ...]
+    content: tuple[str | Image | Video, ...]
 
 
 Observation = tuple[Message, ...]
@@ -39,24 +82,42 @@ class Row:
 
     @property
     def images(self) -> tuple[Image, ...]:
+        """With the frames of any video."""
         return images_in(self.messages)
 
+    @property
+    def videos(self) -> tuple[Video, ...]:
+        return tuple(part for part in visuals_in(self.messages) if isinstance(part, Video))
 
-def images_in(messages: Observation) -> tuple[Image, ...]:
+
+def visuals_in(messages: Observation) -> tuple[Image | Video, ...]:
     return tuple(part for message in messages for part in message.content if not isinstance(part, str))
 
 
+def images_in(messages: Observation) -> tuple[Image, ...]:
+    """With the frames of any video."""
+    return tuple(one for part in visuals_in(messages) for one in (part.frames if isinstance(part, Video) else [part]))
+
+
 def replace_images(messages: Observation, images: Iterable[Image]) -> Observation:
+    """`images` stand for those of `images_in`."""
     supply = iter(images)
-    return tuple(
-        Message(message.role, tuple(part if isinstance(part, str) else next(supply) for part in message.content))
-        for message in messages
-    )
+
+    def replaced(part: str | Image | Video) -> str | Image | Video:
+        if isinstance(part, Video):
+            return replace(part, frames=tuple(next(supply) for _ in part.frames))
+        return part if isinstance(part, str) else next(supply)
+
+    return tuple(Message(message.role, tuple(map(replaced, message.content))) for message in messages)
 
 
 def text_of(messages: Observation) -> str:
-    """For logs: a line for each message, with `<image>` where an image is."""
-    return "\n".join("".join(part if isinstance(part, str) else "<image>" for part in m.content) for m in messages)
+    """For logs: a line for each message, with `<image>` and `<video>` where those are."""
+
+    def shown(part: str | Image | Video) -> str:
+        return part if isinstance(part, str) else "<video>" if isinstance(part, Video) else "<image>"
+
+    return "\n".join("".join(map(shown, message.content)) for message in messages)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +169,17 @@ class PromptImage:
     num_tokens: int
     digest: str = ""  # of its RGB pixels and size
     transient: bool = field(default=False, compare=False)  # never seen again, so its features stay off the disk
+
+
+@dataclass(frozen=True, slots=True)
+class PromptFrames(PromptImage):
+    """The frames of a video that make one block of tokens: `image`, and any that are patched together with it."""
+
+    others: tuple[Image, ...] = field(default=(), compare=False, repr=False)
+    time: int = 0  # its position on the time axis, from the clip's start
+
+
+FRAME_PREFIX = "frame-"  # opens their digests
 
 
 @dataclass(frozen=True, slots=True)

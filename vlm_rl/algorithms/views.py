@@ -8,7 +8,7 @@ from PIL.Image import Image
 
 from vlm_rl.algorithms.batch import GroupScores
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.models.families.base import ModelFamily
+from vlm_rl.models.families.base import ModelFamily, digest_of
 from vlm_rl.settings.algorithm import ViewSettings
 from vlm_rl.types import Episode, Group, Observation, Prompt, images_in, replace_images
 from vlm_rl.utils.collectives import shared_errors
@@ -42,29 +42,30 @@ class View:
     def _rendered(self, group: Group, family: ModelFamily) -> Group:
         changed: dict[str, Image] = {}  # by the original's digest, so that a group's episodes go on sharing
 
-        def render(messages: Observation, original: Prompt, last_token: int | None = None) -> Prompt:
-            for image, seen in zip(images_in(messages), original.images, strict=True):
-                if seen.digest not in changed:
-                    changed[seen.digest] = self._changed(image, derive_seed(group.task.seed, self.name, seen.digest))
-            messages = replace_images(messages, [changed[seen.digest] for seen in original.images])
+        def change(image: Image) -> Image:
+            if (digest := digest_of(image)) not in changed:
+                changed[digest] = self._changed(image, derive_seed(group.task.seed, self.name, digest))
+            return changed[digest]
+
+        def render(messages: Observation, last_token: int | None = None) -> Prompt:
+            messages = replace_images(messages, map(change, images_in(messages))) if self.change else messages
             prompt = family.render(messages) if last_token is None else family.render_next(last_token, messages)
             return replace(prompt, images=tuple(replace(one, transient=bool(self.change)) for one in prompt.images))
 
         def viewed(episode: Episode) -> Episode:
             later = [
-                replace(turn, observation=render(turn.messages, turn.observation, last.reply.token_ids[-1]))
+                replace(turn, observation=render(turn.messages, last.reply.token_ids[-1]))
                 for last, turn in zip(episode.turns, episode.turns[1:], strict=False)
             ]
             return Episode([*episode.turns[:1], *later])
 
         try:
-            return Group(group.task, render(group.messages, group.prompt), list(map(viewed, group.episodes)))
+            return Group(group.task, render(group.messages), list(map(viewed, group.episodes)))
         except BadRow as error:
             raise UserError(f"algorithm.views.{self.name} cannot show row {group.task.row.index}: {error}") from None
 
     def _changed(self, image: Image, seed: int) -> Image:
-        if self.change is None:
-            return image
+        assert self.change
         result = self.change(image.copy(), np.random.default_rng(seed))
         if not isinstance(result, Image) or 0 in result.size:
             raise self.change.refusal(f"returned {describe_value(result)}")

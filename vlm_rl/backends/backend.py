@@ -167,8 +167,8 @@ class Backend(ABC):
     def _pass(self, own: list[Bundle], consume: Consume, reference: bool) -> Placement:
         (replica, replicas), max_tokens = self._place, self._settings.backend.max_tokens_per_pack
         placement = Placement(own, replica, self.policy.family, least_tokens=max_tokens // 4)
-        image_token_id = self.policy.family.image_token_id if isinstance(self.policy, FastPolicy) else None
-        batches = list(micro_batches(placement.bundles, max_tokens, image_token_id))
+        placeholders = self.policy.family.placeholder_ids if isinstance(self.policy, FastPolicy) else None
+        batches = list(micro_batches(placement.bundles, max_tokens, placeholders))
         count = collectives.all_reduce_max(len(batches))
         batches = evened(batches, count, max_tokens) if replicas > 1 else batches
         errors: list[Exception] = []

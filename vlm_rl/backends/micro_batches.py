@@ -13,11 +13,11 @@ from vlm_rl.utils.batching import runs_that_fit
 
 
 def micro_batches(
-    bundles: Iterable[Bundle], max_tokens: int, image_token_id: int | None = None
+    bundles: Iterable[Bundle], max_tokens: int, image_token_id: int | Sequence[int] | None = None
 ) -> Iterator[list[Bundle]]:
     """In order. A group over the budget is split, and each part gets its own copy of the prompt.
 
-    With `image_token_id`, text that a pack's prompts share counts once.
+    With `image_token_id`, or the ids of all placeholders, text that a pack's prompts share counts once.
     """
 
     def fits(run: list[tuple[Bundle, int]]) -> bool:

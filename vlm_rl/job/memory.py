@@ -92,6 +92,7 @@ def _activations(text: Any, settings: Settings, size: int) -> float:
     """Of one pack in the decoder. A pipeline has as many packs in flight as stages, so it saves none."""
     backend = settings.backend
     routed = getattr(text, "num_experts_per_tok", 0) * getattr(text, "moe_intermediate_size", 0)
+    routed += getattr(text, "shared_expert_intermediate_size", 0)
     one_layer = 10 * text.hidden_size + 4 * (routed or text.intermediate_size)
     kept = text.hidden_size if backend.gradient_checkpointing else one_layer
     return size * backend.max_tokens_per_pack * (text.num_hidden_layers * kept + one_layer) / backend.tensor_parallel

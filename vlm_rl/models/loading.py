@@ -13,19 +13,14 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, GenerationConfig
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
-from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
-from transformers.processing_utils import ProcessorMixin
+from transformers import AutoModelForImageTextToText
 from transformers.utils import cached_file
 
 from vlm_rl.errors import UserError
 from vlm_rl.models.adapters import base_of, is_adapter_folder, with_adapter
-from vlm_rl.models.families.base import FastFamily, ModelFamily, ModelFiles, kv_shape
+from vlm_rl.models.families.base import FastFamily, kv_shape
+from vlm_rl.models.families.loading import load_family
 from vlm_rl.models.families.plain import PlainFamily, PlainPolicy
-from vlm_rl.models.families.qwen_vl import QwenVL
-from vlm_rl.models.families.smolvlm import SmolVLM
 from vlm_rl.models.meta_init import FirstRankWeights, move_to_meta
 from vlm_rl.models.ops import onednn
 from vlm_rl.models.ops.kernels import use_fused_kernels
@@ -36,20 +31,12 @@ from vlm_rl.models.shards import read_shards
 from vlm_rl.models.trained import WEIGHTS_FILE, ModelSource, check_weights, find_checkpoint
 from vlm_rl.models.vision_cache import VisionCache, cache_folder_for
 from vlm_rl.models.weights import WeightSource, copy_weights, stored_names
-from vlm_rl.settings import ModelSettings
+from vlm_rl.settings import ModelSettings, VideoSettings
 from vlm_rl.utils.collectives import broadcast, rank, shared_errors
 
 log = logging.getLogger(__name__)
 
-# Always the PIL image processors: torchvision's resize differs, and a run must not depend on what else is installed.
-_FAST_FAMILIES: dict[str, tuple[type[FastFamily], Any]] = {
-    "qwen2_vl": (QwenVL, Qwen2VLImageProcessorPil),
-    "qwen2_5_vl": (QwenVL, Qwen2VLImageProcessorPil),
-    "qwen3_vl": (QwenVL, Qwen2VLImageProcessorPil),
-    "qwen3_vl_moe": (QwenVL, Qwen2VLImageProcessorPil),
-    "idefics3": (SmolVLM, Idefics3ImageProcessorPil),
-    "smolvlm": (SmolVLM, SmolVLMImageProcessorPil),
-}
+_OPTIONAL_PACKAGES = ("torchvision", "timm", "torchaudio", "librosa")  # that some models' own code imports
 
 
 class ModelLoader:
@@ -73,7 +60,9 @@ class ModelLoader:
         self._start = ModelSource.read(self.checkpoint) if self.checkpoint else ModelSource(*start)
         with self._explained_errors():
             self._start = _pinned(self._start)
-            self.family = _load_family(self._start)
+            self.family = load_family(self._start.base, self._start.revision, settings.family)
+        if settings.video != VideoSettings() and not self.family.video_marker:
+            raise UserError(f"model.video is set, but {settings.path} reads no video here: set its keys to null")
         self.source = replace(
             self._start,
             lora=settings.lora,
@@ -175,13 +164,14 @@ class ModelLoader:
         self._choose_kernels(model)
         folder = None
         if settings.vision_cache_dir:
-            recipe = f"{transformers.__version__} {self.family.image_processor.to_json_string()}"
+            recipe = f"{transformers.__version__} {self.family.image_processor.to_json_string()}{settings.family or ''}"
             folder = cache_folder_for(settings.vision_cache_dir, vision_parameters(model).values(), recipe)
         return FastPolicy(model, self.family, with_values, VisionCache(settings.vision_cache_mb << 20, folder))
 
     def _choose_kernels(self, model: Any) -> None:
         config, on_gpu = self.family.text_config, self.device.type == "cuda"
-        check_flash_attention(config.num_attention_heads, *kv_shape(config)[1:], model.dtype, self.device)
+        windows = bool(getattr(config, "sliding_window", None))
+        check_flash_attention(config.num_attention_heads, *kv_shape(config)[1:], model.dtype, self.device, windows)
         with_onednn = not on_gpu and onednn_agrees()
         if not self.settings.fused_kernels or not (on_gpu or model.dtype == torch.float32):
             return
@@ -202,7 +192,8 @@ class ModelLoader:
             reason = str(error).strip().splitlines()[0]
             fix = "Give a hub id that you can reach (`hf auth login` if it is gated), a model's folder or a checkpoint."
             if isinstance(error, ImportError):
-                fix = "Install the package that it names."
+                needed = [name for name in _OPTIONAL_PACKAGES if name in str(error).lower() and not find_spec(name)]
+                fix = f"Install it: pip install {' '.join(needed)}" if needed else "Install the package that it names."
             elif self.checkpoint:
                 fix = f"It is the base of {self.checkpoint}; if it has moved, correct `base` in model.json there."
             raise UserError(f"{self._key}: cannot load {self._start.base}: {reason}\n{fix}") from None
@@ -220,32 +211,3 @@ def _pinned(source: ModelSource) -> ModelSource:
     if Path(source.base).is_dir():
         return source
     return replace(source, revision=Path(cached_file(source.base, "config.json", revision=source.revision)).parent.name)
-
-
-def _load_family(source: ModelSource) -> ModelFamily:
-    path, revision = source.base, source.revision
-    config = AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=False)
-    if not hasattr(config, "vision_config"):
-        raise UserError(f"{path} is a {config.model_type} model, which reads no images: choose a VLM")
-    tokenizer = AutoTokenizer.from_pretrained(path, revision=revision)
-    template = (
-        ProcessorMixin.get_processor_dict(path, revision=revision)[0].get("chat_template") or tokenizer.chat_template
-    )
-    if not template:
-        raise UserError(f"{path} has no chat template: save the processor there too, or use an instruct model")
-    template = template["default"] if isinstance(template, dict) else template
-    try:
-        eos = GenerationConfig.from_pretrained(path, revision=revision).eos_token_id
-    except OSError:
-        eos = None
-    eos_ids = tuple(
-        id_ for id_ in (*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id) if id_ is not None
-    )
-
-    windowed = "sliding_attention" in (getattr(config.get_text_config(), "layer_types", None) or ())
-    if config.model_type not in _FAST_FAMILIES or windowed:
-        processor = AutoProcessor.from_pretrained(path, revision=revision)
-        return PlainFamily(ModelFiles(path, config, tokenizer, template, processor.image_processor, eos_ids), processor)
-    family, processor_class = _FAST_FAMILIES[config.model_type]
-    image_processor = processor_class.from_pretrained(path, revision=revision)
-    return family(ModelFiles(path, config, tokenizer, template, image_processor, eos_ids))

@@ -1,7 +1,7 @@
 """Lays prompts out once, each followed by its branches, with no padding."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -43,6 +43,7 @@ class Pack:
     feature_index: Tensor  # for each of those, its row in the images' joined features
     spans: list[list[Span]]  # by tree and branch
     segments: list[tuple[range, ...]]  # in pack order: places seen in full, and last those that attend causally
+    is_two_way: np.ndarray | None = None  # [tokens]: those of images, if they also see ahead
 
 
 class Packer:
@@ -69,20 +70,22 @@ class Packer:
         ends = dict(zip(images, np.cumsum([image.num_tokens for image in images]), strict=True))
         rows = [row for image in self._images for row in range(ends[image] - image.num_tokens, ends[image])]
         ids = torch.tensor(self._token_ids)
+        is_image = np.isin(ids.numpy(), self._family.placeholder_ids)
         return Pack(
             token_ids=ids.to(device),
             positions=torch.from_numpy(np.concatenate(self._positions, axis=1)).to(device),
             images=images,
-            image_places=(ids == self._family.image_token_id).nonzero()[:, 0].to(device),
+            image_places=torch.from_numpy(np.flatnonzero(is_image)).to(device),
             feature_index=torch.tensor(rows, dtype=torch.long, device=device),
             spans=spans,
             segments=self._segments,
+            is_two_way=is_image if self._family.images_see_both_ways else None,
         )
 
 
 def pack(trees: Sequence[Tree], family: FastFamily, device: torch.device, share_prefixes: bool = False) -> Pack:
     packer, spans = Packer(family), []
-    prefixes = shared_prefixes([tree.prompt for tree in trees] if share_prefixes else [], family.image_token_id)
+    prefixes = shared_prefixes([tree.prompt for tree in trees] if share_prefixes else [], family.placeholder_ids)
     placed = {text: packer.append(text, 0) for text in dict.fromkeys([Prompt(), *prefixes.values()])}
     for tree in trees:
         text = prefixes.get(tree.prompt, Prompt())
@@ -97,11 +100,13 @@ def pack(trees: Sequence[Tree], family: FastFamily, device: torch.device, share_
     return packer.finish(spans, device)
 
 
-def shared_prefixes(prompts: Sequence[Prompt], image_token_id: int) -> dict[Prompt, Prompt]:
+def shared_prefixes(prompts: Sequence[Prompt], image_token_id: int | Collection[int]) -> dict[Prompt, Prompt]:
     """For the prompts that have one: the text, ahead of any image and of the last token, that others begin with too."""
     alike: dict[tuple[int, ...], list[tuple[Prompt, tuple[int, ...]]]] = defaultdict(list)
+    placeholders = {image_token_id} if isinstance(image_token_id, int) else set(image_token_id)
     for prompt in prompts:
-        text = prompt.token_ids[: prompt.token_ids.index(image_token_id) if prompt.images else -1]
+        ids = prompt.token_ids
+        text = ids[: min(map(ids.index, placeholders.intersection(ids)), default=-1)]
         if len(text) >= _SHORTEST_PREFIX:
             alike[text[:_SHORTEST_PREFIX]].append((prompt, text))
     prefixes: dict[Prompt, Prompt] = {}

@@ -1,7 +1,7 @@
 """A transformers model as the trainer and the embedded engine use it."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vlm_rl.errors import UserError
 from vlm_rl.models.families.base import FastFamily, ModelFamily
-from vlm_rl.models.ops.attention import Attend, BranchAttention
+from vlm_rl.models.ops.attention import Attend
 from vlm_rl.models.ops.logprobs import float_matmul, logprobs_and_entropy, vocabulary_bias
+from vlm_rl.models.ops.recurrent import Branches
 from vlm_rl.models.packing import Pack, Tree, pack
 from vlm_rl.models.parts import lora_switched_off, vision_parameters
 from vlm_rl.models.vision_cache import VisionCache
@@ -113,15 +115,26 @@ class FastPolicy(Policy):
 
     def __init__(self, model: Any, family: FastFamily, with_values: bool, vision_cache: VisionCache) -> None:
         super().__init__(model, family, with_values, vision_cache)
+        family.check_layers(model)
         family.take_over_attention(model)
 
     def forward(self, bundles: Sequence[Bundle], temperature: float) -> Scores:
         packed = pack(trees_of(bundles), self.family, self.device, share_prefixes=True)
         places, targets = sampled_places(bundles, packed)
-        hidden = self.read(packed, BranchAttention(packed.segments, self.device)).index_select(0, places)
+        branches = Branches(packed.segments, self.device, packed.is_two_way)
+        hidden = self.read(packed, branches).index_select(0, places)
+        self.check_reached(branches.reached)
         head = self.model.get_output_embeddings().weight
         logprobs, entropy = logprobs_and_entropy(hidden, head, self.bias, targets, temperature)
         return Scores(logprobs, entropy, self.value_head(hidden) if self.value_head else None)
+
+    def check_reached(self, layers: Collection[int]) -> None:
+        """`layers` are those that came to a pack's `attend`. Any other took the whole pack for one sequence."""
+        if missing := [depth for depth in range(len(self.model.get_decoder().layers)) if depth not in layers]:
+            raise UserError(
+                f"layer {missing[0]} of {self.family.files.name} mixes tokens without the fast path's attention, so a "
+                "group's replies would see one another: set model.family=plain, or to a family that takes it over"
+            )
 
     def layers_called_once(self) -> Sequence[nn.Module]:
         return self.model.get_decoder().layers
@@ -166,9 +179,9 @@ class FastPolicy(Policy):
         hidden = hidden[None]
         if self.trains_vision and torch.is_grad_enabled():
             hidden.requires_grad_()  # so that a pack with no image goes backward in the same order, as FSDP needs
-        rotary = decoder.rotary_emb(hidden, self.family.rotary_input(positions))
+        rotary = self.family.rotary(decoder, hidden, positions)
         for depth, layer in enumerate(decoder.layers):
-            hidden = layer(hidden, position_embeddings=rotary, attend=attend)
+            hidden = layer(hidden, position_embeddings=rotary[depth], attend=attend)
             if depth < len(deepstack):
                 places, level = deepstack[depth]
                 hidden = hidden.index_add(1, places, level[None])

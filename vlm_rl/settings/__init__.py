@@ -34,6 +34,15 @@ class LoraSettings:
 
 
 @dataclass(slots=True)
+class VideoSettings:
+    """None: as the model's own processor has it."""
+
+    fps: PositiveFloat | None = None
+    max_frames: PositiveInt | None = None
+    max_pixels: PositiveInt | None = None  # of a frame
+
+
+@dataclass(slots=True)
 class ModelSettings:
     path: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     revision: str | None = None
@@ -47,6 +56,8 @@ class ModelSettings:
     fused_kernels: bool = True  # on a GPU, they need liger-kernel
     vision_cache_mb: NonNegativeInt = 1024
     vision_cache_dir: str | None = None
+    family: str | None = None  # FILE.py:CLASS, or `plain`; None: by the model's type
+    video: VideoSettings = field(default_factory=VideoSettings)
 
 
 @dataclass(slots=True)
@@ -65,6 +76,7 @@ class DataSettings:
     system_prompt: str | None = None
     prompt_template: str | None = None  # Jinja, or its file
     val_sets: dict[str, Any] = field(default_factory=dict)  # further sources, by name
+    video_key: str | None = None  # None: found by its usual name. '': there is none
 
 
 @dataclass(slots=True)

@@ -35,6 +35,7 @@ def _files_named(settings: Settings) -> dict[Path, bytes]:
     algorithm = settings.algorithm
     targets = [*_targets_in(settings.env), *_targets_in(settings.trainer.callbacks), *algorithm.parts]
     targets += [view.images for view in algorithm.all_views.values() if view.images]
+    targets += filter(None, [settings.model.family])
     origins: dict[Path, Path] = {}
     files = {}
     for source in dict.fromkeys(split_target(target)[0] for target in targets if is_target(target)):

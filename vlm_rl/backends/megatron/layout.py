@@ -13,8 +13,10 @@ def check_model(family: ModelFamily, settings: Settings) -> None:
     """Refuse, before any weights load, what cannot work."""
     text, layout, name = family.text_config, settings.backend, family.files.name
     unusual = [key for key in ("attention_bias", "mlp_bias") if getattr(text, key, False)]
-    if not text.model_type.startswith(("llama", "qwen")) or getattr(text, "hidden_act", "silu") != "silu":
-        unusual.append("layers that are neither Llama's nor Qwen's")
+    if isinstance(family, FastFamily) and family.recurrent_layers:
+        unusual.append("recurrent layers")
+    elif not (isinstance(family, FastFamily) and family.is_llama) or getattr(text, "hidden_act", "silu") != "silu":
+        unusual.append("layers other than Llama's or Qwen's with full causal attention")
     refuse_any(
         (
             not isinstance(family, FastFamily),

@@ -2,18 +2,29 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import numpy as np
 from PIL.Image import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.families.chat import Chat
 from vlm_rl.models.ops.attention import DELEGATED
-from vlm_rl.types import Message, Observation, Prompt, PromptImage, images_in
+from vlm_rl.types import (
+    FRAME_PREFIX,
+    FramePlan,
+    Message,
+    Observation,
+    Prompt,
+    PromptFrames,
+    PromptImage,
+    Video,
+    VideoInfo,
+    visuals_in,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +37,7 @@ class ModelFiles:
     chat_template: str
     image_processor: Any
     eos_token_ids: tuple[int, ...]
+    video_config: Mapping[str, Any] = field(default_factory=dict)  # of the video processor, which needs torchvision
 
 
 def kv_shape(text_config: Any) -> tuple[int, int, int]:
@@ -34,17 +46,40 @@ def kv_shape(text_config: Any) -> tuple[int, int, int]:
     return text_config.num_hidden_layers, text_config.num_key_value_heads, head_size
 
 
+def digest_of(*images: Image) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    for image in images:
+        digest.update(repr(image.size).encode())
+        digest.update(_rgb(image).tobytes())  # so that a palette counts
+    return digest.hexdigest()
+
+
+def within_pixels(image: Image, max_pixels: int | None) -> Image:
+    if max_pixels and (scale := (max_pixels / (image.width * image.height)) ** 0.5) < 1:
+        return image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
+    return image
+
+
+def _rgb(image: Image) -> Image:
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
 def _with_digests(prompt: Prompt) -> Prompt:
     def identified(item: PromptImage) -> PromptImage:
-        image = item.image.convert("RGB") if item.image.mode != "RGB" else item.image  # so that a palette counts
-        digest = hashlib.blake2b(repr(image.size).encode(), digest_size=16)
-        digest.update(image.tobytes())
-        return replace(item, image=image, digest=digest.hexdigest())
+        item = replace(item, image=_rgb(item.image))
+        if not isinstance(item, PromptFrames):
+            return replace(item, digest=digest_of(item.image))
+        # The same frames are resized to another grid in a longer clip.
+        digest = "{}{}-{}x{}".format(FRAME_PREFIX, digest_of(item.image, *item.others), *item.grid)
+        return replace(item, others=tuple(map(_rgb, item.others)), digest=digest)
 
     return replace(prompt, images=tuple(map(identified, prompt.images)))
 
 
 class ModelFamily(ABC):
+    image_processor_class: ClassVar[Any] = None  # None: the folder's own, in its PIL version
+    video_marker: str | None = None  # what the template writes for a video. None: the family reads none
+
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
         self.image_processor = files.image_processor
@@ -53,6 +88,8 @@ class ModelFamily(ABC):
         video_token_id = getattr(files.config, "video_token_id", None)
         self.placeholder_ids = [id_ for id_ in (self.image_token_id, video_token_id) if id_ is not None]
         self.chat = Chat(files.tokenizer, files.chat_template, self.placeholder_ids)
+        # What the template writes for an image.
+        self.image_marker: str = self.chat.tokenizer.convert_ids_to_tokens(self.image_token_id)
         self.context_length: int = getattr(self.text_config, "max_position_embeddings", 1 << 20)
 
         separator = self.chat.continuation((Message("user", ("?",)),), self.chat.encode)
@@ -85,13 +122,40 @@ class ModelFamily(ABC):
         """For sending to another rank: exactly the same input to the model, in fewer pixels if that can be."""
         return image
 
+    def plan_video(self, info: VideoInfo) -> FramePlan:
+        """Which frames to decode. A family that reads video has this, `lay_out_video` and `video_marker`."""
+        raise self._without_video()
+
+    def lay_out_video(self, video: Video) -> tuple[str, Sequence[PromptFrames]]:
+        """The text that stands for a video, and the frames for each `image_marker` in it. It reads no pixel."""
+        raise self._without_video()
+
+    def _without_video(self) -> UserError:
+        return UserError(
+            f"the data has video, and {self.files.name} reads none here: choose a Qwen model or SmolVLM2 on the fast "
+            "path, or give the frames as images"
+        )
+
     def _tokens(self, messages: Observation, opening: bool) -> Prompt:
-        images = tuple(map(self.lay_out, images_in(messages)))
-        render = self.chat.opening if opening else self.chat.continuation
-        token_ids = render(messages, lambda text: self.tokenize(text, images, opening))
-        if token_ids.count(self.image_token_id) != sum(image.num_tokens for image in images):
+        images, video_texts = list[PromptImage](), []
+        for part in visuals_in(messages):
+            if isinstance(part, Video):
+                text, frames = self.lay_out_video(part)
+                video_texts.append(text)
+                images += frames
+            else:
+                images.append(self.lay_out(part))
+
+        def tokenize(text: str) -> list[int]:
+            first, *rest = text.split(self.video_marker) if video_texts else [text]
+            if len(rest) != len(video_texts):
+                raise BadRow("the model's chat template leaves out a video: put the videos in a user message")
+            return self.tokenize(first + "".join(map(str.__add__, video_texts, rest)), images, opening)
+
+        token_ids = (self.chat.opening if opening else self.chat.continuation)(messages, tokenize)
+        if sum(map(token_ids.count, set(self.placeholder_ids))) != sum(image.num_tokens for image in images):
             raise BadRow("the model's chat template leaves out an image: put the images in a user message")
-        return Prompt(tuple(token_ids), images)
+        return Prompt(tuple(token_ids), tuple(images))
 
     @abstractmethod
     def limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
@@ -111,12 +175,45 @@ class FastFamily(ModelFamily):
 
     cpu_batch_tokens = 1  # in one call of `encode_images`. Alone, an image's activations may fit the CPU's cache
 
+    images_see_both_ways = False  # whether an image's tokens attend to its later ones too
+    has_llama_layers = False  # then a CPU decodes them without transformers' code, and Megatron can hold them
+    recurrent_kinds: ClassVar[tuple[str, ...]] = ()  # of `layer_types`: those that `take_over_attention` gives `recur`
+    state_bytes = 0  # of one sequence, in all its recurrent layers
+    sglang_refusal: str | None = "this family has never been held to the real server"
+
+    @property
+    def layer_kinds(self) -> Sequence[str]:
+        config = self.text_config
+        return getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+
+    @property
+    def is_llama(self) -> bool:
+        """Whether every layer is one of `has_llama_layers`, with full causal attention."""
+        return self.has_llama_layers and set(self.layer_kinds) == {"full_attention"} and not self.images_see_both_ways
+
+    @property
+    def recurrent_layers(self) -> list[int]:
+        return [depth for depth, kind in enumerate(self.layer_kinds) if kind in self.recurrent_kinds]
+
+    def check_layers(self, model: Any = None) -> None:
+        """A layer that mixes tokens in a way of its own would let a group's replies see one another."""
+        unknown = set(self.layer_kinds) - {"full_attention", "sliding_attention", *self.recurrent_kinds}
+        for depth, layer in enumerate(model.get_decoder().layers) if model else ():
+            if depth not in self.recurrent_layers and any(isinstance(one, nn.Conv1d) for one in layer.modules()):
+                unknown.add("convolution")
+        if unknown:
+            raise UserError(
+                f"{self.files.name} has {min(unknown)} layers, which the family {type(self).__name__} does not know, "
+                "so a group's replies would see one another: set model.family=plain, or to a family that does"
+            )
+
     def take_over_attention(self, model: Any) -> None:
+        """Make every layer mix tokens through the `attend` that it is called with, and in no other way."""
         model.set_attn_implementation({"text_config": DELEGATED})
 
     def tokenize(self, text: str, images: Sequence[PromptImage], opening: bool) -> list[int]:
         placeholder = self.chat.tokenizer.convert_ids_to_tokens(self.image_token_id)
-        first, *rest = text.split(placeholder)
+        first, *rest = text.split(self.image_marker)
         spans = (self.image_text(image, placeholder) + after for image, after in zip(images, rest, strict=False))
         return self.chat.encode(first + "".join(spans))
 
@@ -127,6 +224,10 @@ class FastFamily(ModelFamily):
     def rotary_input(self, positions: Tensor) -> Tensor:
         """[axes, tokens] in the shape that the model's rotary embedding takes."""
         return positions
+
+    def rotary(self, decoder: Any, hidden: Tensor, positions: Tensor) -> Sequence[Any]:
+        """Each layer's `position_embeddings`."""
+        return [decoder.rotary_emb(hidden, self.rotary_input(positions))] * len(decoder.layers)
 
     @abstractmethod
     def image_text(self, image: PromptImage, placeholder: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.types import Message, Observation
+from vlm_rl.types import Message, Observation, Video
 
 _QUOTE = "<|vlm_rl_quote|>"
 _REPLY = "VLMRLREPLY"
@@ -18,6 +18,7 @@ _TAG = re.compile(r"</?(think|thinking|reasoning|answer)>")  # special tokens in
 
 class Chat:
     def __init__(self, tokenizer: Any, template: str, placeholder_ids: Sequence[int]) -> None:
+        self.video_part = {"type": "video"}  # what the template is given for one
         self.vocab_size = len(tokenizer)
         self._template = template
         # A private copy gains one token, which stands in for any control token that a user's text quotes.
@@ -85,7 +86,7 @@ class Chat:
                     quoted += self._control.findall(text)
                     content.append({"type": "text", "text": self._control.sub(_QUOTE, text)})
                 else:
-                    content += [{"type": "image"} for _ in parts]
+                    content += [self.video_part if isinstance(part, Video) else {"type": "image"} for part in parts]
             if self._control.search(message.role):
                 raise BadRow(f"{message.role!r} is not a role: use system, user or assistant")
             conversation.append({"role": message.role, "content": content})

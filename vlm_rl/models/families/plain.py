@@ -9,7 +9,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from vlm_rl.errors import UserError
-from vlm_rl.models.families.base import ModelFamily, ModelFiles
+from vlm_rl.models.families.base import ModelFamily, ModelFiles, within_pixels
 from vlm_rl.models.policy import Bundle, Policy, sampled_offsets
 from vlm_rl.types import Prompt, PromptImage, Scores
 
@@ -26,6 +26,7 @@ class PlainFamily(ModelFamily):
         super().__init__(files)
         self.processor = copy.copy(processor)
         self.processor.tokenizer = self.chat.tokenizer
+        self._max_pixels: int | None = None
         self._marker = getattr(processor, "image_token", None) or self.chat.tokenizer.decode([self.image_token_id])
 
     def limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
@@ -34,8 +35,7 @@ class PlainFamily(ModelFamily):
         self._max_pixels = max_pixels
 
     def lay_out(self, image: Image) -> PromptImage:
-        if self._max_pixels and (scale := (self._max_pixels / (image.width * image.height)) ** 0.5) < 1:
-            image = image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
+        image = within_pixels(image, self._max_pixels)
         inputs = self._process(self._marker, [image.convert("RGB")])
         shape: Sequence[int] = inputs["pixel_values"].shape if "pixel_values" in inputs else ()
         grid = (shape[2], shape[3]) if shape[:2] == (1, 3) and len(shape) == 4 else (image.height, image.width)

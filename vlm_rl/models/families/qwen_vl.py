@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL (dense and MoE): images at their own size, M-RoPE and DeepStack."""
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL (dense and MoE): images and video at their own size, M-RoPE and DeepStack."""
 
 import copy
 import math
@@ -10,17 +10,33 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
 from vlm_rl.errors import UserError
-from vlm_rl.models.families.base import FastFamily
+from vlm_rl.models.families.base import FastFamily, ModelFiles
+from vlm_rl.models.families.qwen_video import Qwen2Video, Qwen3Video
 from vlm_rl.models.ops.attention import WINDOWED
-from vlm_rl.types import Prompt, PromptImage
+from vlm_rl.types import FramePlan, Prompt, PromptFrames, PromptImage, Video, VideoInfo
 
 _MAX_ASPECT_RATIO = 200  # the image processor raises beyond it
 
 
 class QwenVL(FastFamily):
+    image_processor_class = Qwen2VLImageProcessorPil
+    has_llama_layers = True
+    sglang_refusal: str | None = None
+
+    def __init__(self, files: ModelFiles) -> None:
+        super().__init__(files)
+        config, name_of = files.config, self.chat.tokenizer.convert_ids_to_tokens
+        self._video_pad = name_of(config.video_token_id)
+        self._block = name_of(config.vision_start_token_id) + "{}" + name_of(config.vision_end_token_id)
+        # From Qwen3 on, each pair of frames is a block of its own, after its time as text.
+        self._writes_times = not config.model_type.startswith("qwen2")
+        self.video_marker = self._block.format(self._video_pad) if self._writes_times else self._video_pad
+        sampler = Qwen3Video if self._writes_times else Qwen2Video
+        self._video = sampler(files.video_config, self._token_side, self.image_processor.temporal_patch_size)
+
     @property
     def _token_side(self) -> int:
         return self.image_processor.patch_size * self.image_processor.merge_size
@@ -53,25 +69,65 @@ class QwenVL(FastFamily):
 
     def shrunk(self, image: PromptImage) -> PromptImage:
         is_larger = image.image.width * image.image.height > image.num_tokens * self._token_side**2
-        return replace(image, image=self._resized(image)) if is_larger else image
+        if not is_larger:
+            return image
+        first, *others = self._resized(image)
+        return (
+            replace(image, image=first, others=tuple(others))
+            if isinstance(image, PromptFrames)
+            else replace(image, image=first)
+        )
 
-    def _resized(self, image: PromptImage) -> Image:
-        """As the image processor would do it, but a second time changes nothing."""
-        return image.image.resize(self.seen_size(image), self.image_processor.resample)
+    def _resized(self, image: PromptImage) -> list[Image]:
+        """As the processor would do it, but a second time changes nothing."""
+        own = (image.image, *(image.others if isinstance(image, PromptFrames) else ()))
+        return [one.resize(self.seen_size(image), self.image_processor.resample) for one in own]
+
+    def plan_video(self, info: VideoInfo) -> FramePlan:
+        indices = tuple(self._video.indices(info))
+        return FramePlan(indices, self._video.frame_size(info, len(indices)), self.image_processor.resample)
+
+    def lay_out_video(self, video: Video) -> tuple[str, Sequence[PromptFrames]]:
+        info, count, together = video.info, len(video.frames), self.image_processor.temporal_patch_size
+        columns, rows = (edge // self._token_side for edge in self._video.frame_size(info, count))
+        pairs = [[min(start + one, count - 1) for one in range(together)] for start in range(0, count, together)]
+        frames = [
+            PromptFrames(
+                video.frames[first],
+                (rows, columns),
+                rows * columns,
+                others=tuple(video.frames[one] for one in rest),
+                time=time,
+            )
+            for (first, *rest), time in zip(pairs, self._time_positions(video, len(pairs)), strict=True)
+        ]
+        if not self._writes_times:
+            return self.image_marker * len(frames), frames
+        seconds = [(video.indices[pair[0]] / info.fps + video.indices[pair[-1]] / info.fps) / 2 for pair in pairs]
+        return "".join(f"<{time:.1f} seconds>{self._block.format(self.image_marker)}" for time in seconds), frames
+
+    def _time_positions(self, video: Video, pairs: int) -> list[int]:
+        if self.files.config.model_type != "qwen2_5_vl":
+            return [0] * pairs if self._writes_times else list(range(pairs))
+        sampled_fps = len(video.frames) / video.info.total_frames * video.info.fps
+        seconds = torch.tensor(self.image_processor.temporal_patch_size / sampled_fps)  # floored in float32
+        return (torch.arange(pairs) * (self.files.config.vision_config.tokens_per_second * seconds)).long().tolist()
 
     def image_text(self, image: PromptImage, placeholder: str) -> str:
-        return placeholder * image.num_tokens
+        return (self._video_pad if isinstance(image, PromptFrames) else placeholder) * image.num_tokens
 
     def positions(self, prompt: Prompt, start: int) -> np.ndarray:
         """(time, row, column). Text counts up on all three; an image takes as many places as its longer side."""
-        pieces, done = [], 0
+        pieces, done, origin = [], 0, start
         for image in prompt.images:
-            first = prompt.token_ids.index(self.image_token_id, done)
-            pieces.append(np.tile(np.arange(start, start + first - done), (3, 1)))
-            start += first - done
-            pieces.append(start + np.indices((1, *image.grid)).reshape(3, -1))
-            start += max(image.grid)
-            done = first + image.num_tokens
+            is_frames = isinstance(image, PromptFrames)
+            first = prompt.token_ids.index(self.files.config.video_token_id if is_frames else self.image_token_id, done)
+            if first > done:  # or else it is a later pair of the same clip
+                pieces.append(np.tile(np.arange(start, start + first - done), (3, 1)))
+                origin = start = start + first - done
+            pieces.append(origin + np.indices((1, *image.grid)).reshape(3, -1))
+            pieces[-1][0] += image.time if isinstance(image, PromptFrames) else 0
+            start, done = max(start, int(pieces[-1].max()) + 1), first + image.num_tokens
         pieces.append(np.tile(np.arange(start, start + len(prompt) - done), (3, 1)))
         return np.concatenate(pieces, axis=1)
 
@@ -79,7 +135,15 @@ class QwenVL(FastFamily):
         return positions[:, None].expand(3, -1, -1)
 
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
-        inputs = self.image_processor(images=list(map(self._resized, images)), do_resize=False, return_tensors="pt")
+        """The tower attends within a pair of frames and no further, so a pair is encoded as an image is."""
+        resized = list(map(self._resized, images))
+        inputs = self.image_processor(images=[own[0] for own in resized], do_resize=False, return_tensors="pt")
+        # The processor repeats an image along time. A pair's later frames take the place of those copies.
+        patches = inputs["pixel_values"].unflatten(1, (3, self.image_processor.temporal_patch_size, -1))
+        for (_, *others), part in zip(resized, patches.split(inputs["image_grid_thw"].prod(1).tolist()), strict=True):
+            for time, frame in enumerate(others, 1):
+                later = self.image_processor(images=[frame], do_resize=False, return_tensors="pt")["pixel_values"]
+                part[:, :, time] = later.view_as(part)[:, :, 0]
         inputs = inputs.to(next(model.model.visual.parameters()).device)
         output = model.model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"], return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or [])]

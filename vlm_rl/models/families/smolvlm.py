@@ -3,15 +3,20 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from datetime import timedelta
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from num2words import num2words
 from PIL.Image import Image, fromarray
 from torch import Tensor
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
-from vlm_rl.errors import UserError
-from vlm_rl.models.families.base import FastFamily
-from vlm_rl.types import PromptImage
+from vlm_rl.errors import BadRow, UserError
+from vlm_rl.models.families.base import FastFamily, ModelFiles
+from vlm_rl.types import FramePlan, PromptFrames, PromptImage, Video, VideoInfo
 
 _BOUNDARY = "<fake_token_around_image>"
 _UNSPLIT_PIXELS = 512 * 512
@@ -22,7 +27,10 @@ class _Tiled(PromptImage):
 
 
 class SmolVLM(FastFamily):
+    image_processor_class: ClassVar[Any] = Idefics3ImageProcessorPil
     cpu_batch_tokens = 256
+    has_llama_layers = True
+    sglang_refusal = None
 
     @property
     def _tile_tokens(self) -> int:
@@ -53,11 +61,15 @@ class SmolVLM(FastFamily):
 
     def shrunk(self, image: PromptImage) -> PromptImage:
         tile_pixels = self.image_processor.max_image_size["longest_edge"] ** 2
-        if image.num_tokens // self._tile_tokens * tile_pixels >= image.image.width * image.image.height:
+        is_small = image.num_tokens // self._tile_tokens * tile_pixels >= image.image.width * image.image.height
+        if is_small or isinstance(image, PromptFrames):
             return image
-        tiles = self._pixels([image.image], do_rescale=False, do_normalize=False).byte()
-        column = fromarray(tiles.permute(0, 2, 3, 1).flatten(0, 1).numpy())
+        column = fromarray(np.concatenate(self.tile_pixels(image)))
         return _Tiled(column, image.grid, image.num_tokens, image.digest, image.transient)
+
+    def tile_pixels(self, image: PromptImage) -> np.ndarray:
+        """[tiles, height, width, 3] in bytes, as the tower sees them."""
+        return self._tiles(image, do_rescale=False, do_normalize=False).byte().permute(0, 2, 3, 1).numpy()
 
     def image_text(self, image: PromptImage, placeholder: str) -> str:
         rows, columns = image.grid
@@ -68,13 +80,13 @@ class SmolVLM(FastFamily):
         ]
         return "".join(lines) + ("\n" if lines else "") + f"{_BOUNDARY}<global-img>{tile}{_BOUNDARY}"
 
-    def _tiles(self, image: PromptImage) -> Tensor:
+    def _tiles(self, image: PromptImage, **options: bool) -> Tensor:
         """One image a call, so that no tile is padding. `get_image_features` would drop an all-zero tile as such."""
         if isinstance(image, _Tiled):
             width, height = image.image.size
             tiles = [image.image.crop((0, top, width, top + width)) for top in range(0, height, width)]
-            return self._pixels(tiles, do_resize=False, do_image_splitting=False)
-        return self._pixels([image.image])
+            return self._pixels(tiles, do_resize=False, do_image_splitting=False, **options)
+        return self._pixels([image.image], **options)
 
     def _pixels(self, images: list[Image], **options: bool) -> Tensor:
         return self.image_processor(images=[images], return_tensors="pt", **options)["pixel_values"][0]
@@ -91,3 +103,51 @@ class SmolVLM(FastFamily):
         ]
         features = torch.cat(list(map(model.model.connector, patches))).flatten(0, 1)
         return list(features[:, None].split([image.num_tokens for image in images]))
+
+
+class SmolVLM2(SmolVLM):
+    """Also reads video: each frame is one tile after its time as text, so its features serve any clip."""
+
+    image_processor_class = SmolVLMImageProcessorPil
+    video_marker = _BOUNDARY
+
+    def __init__(self, files: ModelFiles) -> None:
+        super().__init__(files)
+        self.chat.video_part = {"type": "text", "text": _BOUNDARY}  # the stored template drops a video's part
+        self._sampling = {"fps": 1, "max_frames": 64} | dict(files.video_config.get("video_sampling") or {})
+
+    def plan_video(self, info: VideoInfo) -> FramePlan:
+        """As its video processor chooses, which needs torchvision."""
+        if info.min_pixels or info.max_pixels:
+            raise BadRow("SmolVLM2's frames have one size: leave out model.video.max_pixels, and any in the row")
+        fps, most = info.sample_fps or self._sampling["fps"], info.max_frames or self._sampling["max_frames"]
+        first, last = 0, info.total_frames - 1
+        if not info.num_frames and info.seconds - 2 > most * fps:  # a long clip loses a second at each end
+            first, last = int(info.fps), min(int(info.total_frames - info.fps), last)
+        count = min(info.num_frames or max(round(fps * info.seconds), info.min_frames or 1), most)
+        indices = np.unique(np.linspace(first, last, count, dtype=int))
+        return FramePlan(tuple(indices.tolist()), self._fitted(info.size), self.image_processor.resample)
+
+    def lay_out_video(self, video: Video) -> tuple[str, Sequence[PromptFrames]]:
+        count, length = num2words(len(video.frames)), timedelta(seconds=int(video.info.seconds))
+        times = (divmod(int(index / video.info.fps), 60) for index in video.indices)
+        text = f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
+        text += "".join(f"\nFrame from {minutes:02d}:{seconds:02d}:{self.image_marker}" for minutes, seconds in times)
+        return f"{text}\n\n", [PromptFrames(frame, (0, 0), self._tile_tokens) for frame in video.frames]
+
+    def _fitted(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Frames are resized twice: to this, and then to a square."""
+        (width, height), longest = size, self._sampling.get("video_size", {}).get("longest_edge")
+        longest = longest or self.image_processor.max_image_size["longest_edge"]
+        if max(size) == longest and min(size) % 2 == 0:
+            return size
+        shortest = int(longest / (width / height) if width >= height else longest * (width / height))
+        shortest = max(shortest + shortest % 2, 1)
+        return (longest, shortest) if width >= height else (shortest, longest)
+
+    def _tiles(self, image: PromptImage, **options: bool) -> Tensor:
+        if not isinstance(image, PromptFrames):
+            return super()._tiles(image, **options)
+        resample = self.image_processor.resample
+        tile = image.image.resize(self._fitted(image.image.size), resample).resize(self.seen_size(image), resample)
+        return self._pixels([tile], do_resize=False, do_image_splitting=False, **options)

@@ -14,18 +14,25 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
+from vlm_rl.errors import UserError
+
 # (layer, queries, keys, values, scale) -> output. Tensors are [tokens, heads, head size].
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+# A sliding layer also gives its `window`: how many keys a query sees, its own included.
+Attend = Callable[..., Tensor]
 
 DELEGATED = "vlm_rl"
 WINDOWED = "vlm_rl_flash_windows"  # a tower hands over all its windows at once only to a name with "flash" in it
 WITHOUT_FLASH: set[torch.device] = set()  # where it has failed its check
+_OTHER_ATTENTION = ("softcap", "s_aux", "sinks", "alibi", "position_bias")
 
 
 def _delegate(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **keywords: Any) -> tuple[Tensor, None]:
     """Hands a decoder layer's attention to the `attend` that the layer was called with."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return keywords["attend"](module.layer_idx, query, key, value, keywords["scaling"])[None], None
+    if unknown := [name for name in _OTHER_ATTENTION if keywords.get(name) is not None]:
+        raise UserError(f"the fast path does not know attention with {unknown[0]}: set model.family=plain")
+    window = {"window": keywords["sliding_window"]} if keywords.get("sliding_window") else {}
+    return keywords["attend"](module.layer_idx, query, key, value, keywords["scaling"], **window)[None], None
 
 
 def _in_windows(module: Any, query: Tensor, key: Tensor, value: Tensor, **keywords: Any) -> tuple[Tensor, None]:
@@ -51,25 +58,69 @@ class Lengths:
         return cls(each, torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device))
 
 
+class CausalAttention:
+    """Of sequences that lie end to end. Each run of `is_two_way` queries, such as an image's, also sees ahead in it."""
+
+    def __init__(self, queries: Lengths, keys: Lengths, is_two_way: np.ndarray | None = None) -> None:
+        self._queries, self._keys, device = queries, keys, queries.offsets.device
+        own, seen = list[range](), list[range]()
+        query_start = key_start = 0
+        for count, key_count in zip(queries.each, keys.each, strict=True) if is_two_way is not None else ():
+            edges = np.flatnonzero(np.diff(np.r_[0, is_two_way[query_start : query_start + count], 0]))  # type: ignore[index]
+            for start, stop in edges.reshape(-1, 2).tolist():
+                own.append(range(query_start + start, query_start + stop))
+                seen.append(range(key_start, key_start + key_count - count + stop))
+            query_start, key_start = query_start + count, key_start + key_count
+        # A run is a sequence of its own, not causal, over the keys up to its end.
+        self._runs = [
+            (places_of(runs, device), Lengths.of(list(map(len, runs)), device)) for runs in (own, seen) if own
+        ]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None) -> Tensor:
+        output = varlen_attention(query, key, value, self._queries, self._keys, scale, True, window)
+        if not self._runs:
+            return output
+        (own, queries), (seen, keys) = self._runs
+        query, key, value = query.index_select(0, own), key.index_select(0, seen), value.index_select(0, seen)
+        return output.index_copy(0, own, varlen_attention(query, key, value, queries, keys, scale, False, window))
+
+
 class BranchAttention:
     """Each segment is one sequence: its tokens are the queries; its prefix and its tokens are the keys."""
 
-    def __init__(self, segments: Sequence[tuple[range, ...]], device: torch.device) -> None:
-        self._queries = Lengths.of([len(segment[-1]) for segment in segments], device)
-        self._keys = Lengths.of([sum(map(len, segment)) for segment in segments], device)
-        key_index = np.concatenate([np.arange(part.start, part.stop) for segment in segments for part in segment])
-        self._key_index = torch.from_numpy(key_index).to(device)
+    def __init__(
+        self, segments: Sequence[tuple[range, ...]], device: torch.device, is_two_way: np.ndarray | None = None
+    ) -> None:
+        queries = Lengths.of([len(segment[-1]) for segment in segments], device)
+        keys = Lengths.of([sum(map(len, segment)) for segment in segments], device)
+        self._attention = CausalAttention(queries, keys, is_two_way)
+        self._key_index = places_of([part for segment in segments for part in segment], device)
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
         key, value = key.index_select(0, self._key_index), value.index_select(0, self._key_index)
-        return varlen_attention(query, key, value, self._queries, self._keys, scale)
+        return self._attention(query, key, value, scale, window)
+
+
+def places_of(parts: Sequence[range], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.concatenate([np.arange(part.start, part.stop) for part in parts])).to(device)
 
 
 def varlen_attention(
-    query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, scale: float, causal: bool = True
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Lengths,
+    keys: Lengths,
+    scale: float,
+    causal: bool = True,
+    window: int | None = None,
 ) -> Tensor:
     kernel = flash_attention if takes_flash(query.device, query.dtype) else looped_attention
-    return kernel(query, key, value, queries, keys, scale, causal)
+    return kernel(
+        query, key, value, queries, keys, scale, causal, window if window and window < max(keys.each) else None
+    )
 
 
 def takes_flash(device: torch.device, dtype: torch.dtype) -> bool:
@@ -77,7 +128,14 @@ def takes_flash(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def looped_attention(
-    query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, scale: float, causal: bool = True
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Lengths,
+    keys: Lengths,
+    scale: float,
+    causal: bool = True,
+    window: int | None = None,
 ) -> Tensor:
     """On any device. Causal masks are aligned at each sequence's end. Neighbours of one shape share a call."""
     runs = [(len(list(run)), *shape) for shape, run in groupby(zip(queries.each, keys.each, strict=True))]
@@ -90,7 +148,11 @@ def looped_attention(
     ):
         q, k, v = (piece.unflatten(0, (count, -1)).transpose(1, 2) for piece in pieces)
         own, prefix = q.shape[2], k.shape[2] - q.shape[2] if causal else 0
-        if 5 * prefix < own:  # a few idle queries make it square. Under a mask, no block would be skipped
+        if window and window < k.shape[2]:
+            mask = torch.ones(own, k.shape[2], dtype=torch.bool, device=q.device).triu(k.shape[2] - own - window + 1)
+            mask = mask.tril(prefix) if causal else mask
+            output = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+        elif 5 * prefix < own:  # a few idle queries make it square. Under a mask, no block would be skipped
             q = F.pad(q, (0, 0, prefix, 0)) if prefix else q
             output = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
         else:
@@ -101,19 +163,29 @@ def looped_attention(
 
 
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, scale: float, causal: bool = True
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Lengths,
+    keys: Lengths,
+    scale: float,
+    causal: bool = True,
+    window: int | None = None,
 ) -> Tensor:
     """The same in one FlashAttention call: flash-attn's when it is installed, else torch's."""
     layout = (queries.offsets, keys.offsets, max(queries.each), max(keys.each))
+    behind = window - 1 if window else -1
     if _has_flash_attn():
         from flash_attn import flash_attn_varlen_func
 
-        return flash_attn_varlen_func(query, key, value, *layout, softmax_scale=scale, causal=causal)
+        return flash_attn_varlen_func(
+            query, key, value, *layout, softmax_scale=scale, causal=causal, window_size=(behind, -1)
+        )
 
     from torch.nn.attention.varlen import varlen_attn
 
     # A window of all keys is no window, but keeps torch from cuDNN, which would plan anew for each shape.
-    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0 if causal else max(keys.each))}
+    options: dict[str, Any] = {"scale": scale, "window_size": (behind, 0 if causal else max(keys.each))}
     if (sharing := query.shape[1] // key.shape[1]) > 1:
         if "enable_gqa" in signature(varlen_attn).parameters:  # torch 2.11 lacks it
             options["enable_gqa"] = True

@@ -23,9 +23,14 @@ class PageTable(NamedTuple):
 PagedKernel = Callable[[Tensor, Tensor, PageTable, PageTable, float], Tensor]
 
 
-def in_torch(query: Tensor, pool: Tensor, prompts: PageTable, own: PageTable, scale: float) -> Tensor:
+def in_torch(
+    query: Tensor, pool: Tensor, prompts: PageTable, own: PageTable, scale: float, window: int | None = None
+) -> Tensor:
     """On any device, but it copies the pages that it reads. `pool` is [2, heads, pages, PAGE, size]."""
-    (first, first_mass), (second, second_mass) = (_part(query, pool, table, scale) for table in (prompts, own))
+    # How many of each table's last keys a row sees. `own` has a sequence for each row, in order.
+    reaches = (window - own.lengths, torch.full_like(own.lengths, window)) if window else (None, None)
+    first, first_mass = _part(query, pool, prompts, scale, reaches[0])
+    second, second_mass = _part(query, pool, own, scale, reaches[1])
     return torch.lerp(first, second, torch.sigmoid(second_mass - first_mass)).to(query.dtype)
 
 
@@ -47,14 +52,17 @@ def in_triton(query: Tensor, pool: Tensor, prompts: PageTable, own: PageTable, s
     return attend(query, pool, prompts, own, scale)
 
 
-def _part(query: Tensor, pool: Tensor, table: PageTable, scale: float) -> tuple[Tensor, Tensor]:
+def _part(query: Tensor, pool: Tensor, table: PageTable, scale: float, reach: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each row's attention to its sequence in `table` alone, and the log of its softmax's denominator."""
     heads, size = pool.shape[1], pool.shape[-1]
     sequences, most_rows = table.rows.shape
     keys, values = pool.index_select(2, table.pages.flatten()).view(2, heads * sequences, -1, size)
     queries = query.unflatten(1, (heads, -1))[table.rows].permute(2, 0, 1, 3, 4).reshape(len(keys), -1, size)
-    unused = torch.arange(keys.shape[1], device=query.device) >= table.lengths.repeat(heads)[:, None, None]
-    scores = float_matmul(queries, keys.mT).mul_(scale).masked_fill_(unused, -torch.inf)
+    behind = table.lengths.repeat(heads)[:, None, None] - torch.arange(keys.shape[1], device=query.device)
+    scores = float_matmul(queries, keys.mT).mul_(scale).masked_fill_(behind <= 0, -torch.inf)
+    if reach is not None:  # finite, since a window may have left the whole prompt behind
+        reach = reach[table.rows].repeat_interleave(query.shape[1] // heads, dim=1).repeat(heads, 1)
+        scores.masked_fill_(behind > reach[..., None], -1e30)
     both = torch.cat([float_matmul(scores.softmax(-1).to(values.dtype), values), scores.logsumexp(-1, True)], dim=-1)
     by_row = both.new_zeros(len(query) + 1, heads, query.shape[1] // heads, size + 1)  # the last takes the padding
     by_row[table.rows] = both.view(heads, sequences, most_rows, -1, size + 1).permute(1, 2, 0, 3, 4)

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -39,19 +40,22 @@ def agrees(name: str, fast: Results, plain: Results) -> bool:
 
 
 @cache
-def check_flash_attention(heads: int, kv_heads: int, size: int, dtype: torch.dtype, device: torch.device) -> None:
+def check_flash_attention(
+    heads: int, kv_heads: int, size: int, dtype: torch.dtype, device: torch.device, windows: bool = False
+) -> None:
     """As packs use it, with more keys than queries, and as towers do; forward and backward."""
     if not attention.takes_flash(device, dtype):
         return
     own, seen = Lengths.of([150, 1, 40], device), Lengths.of([150, 151, 190], device)
 
     def results(kernel: Callable[..., Tensor]) -> list[Tensor]:
-        def run(keys: Lengths, key_heads: int, causal: bool) -> list[Tensor]:
+        def run(keys: Lengths, key_heads: int, causal: bool, window: int | None = None) -> list[Tensor]:
             shapes = [(sum(own.each), heads, size), *[(sum(keys.each), key_heads, size)] * 2]
-            call = partial(kernel, queries=own, keys=keys, scale=size**-0.5, causal=causal)
+            call = partial(kernel, queries=own, keys=keys, scale=size**-0.5, causal=causal, window=window)
             return with_gradients(call, noise(shapes, dtype, device))
 
-        return run(seen, kv_heads, causal=True) + run(own, heads, causal=False)
+        sliding = run(seen, kv_heads, True, 24) + run(seen, kv_heads, False, 24) if windows else []
+        return run(seen, kv_heads, causal=True) + run(own, heads, causal=False) + sliding
 
     kernels = (attention.flash_attention, attention.looped_attention)
     if not agrees("FlashAttention", *(partial(results, kernel) for kernel in kernels)):
@@ -63,8 +67,9 @@ def fused_kernels_agree(decoder: Any, dtype: torch.dtype, device: torch.device) 
     config = copy.copy(decoder.config)
     config.hidden_size, config.intermediate_size = 64, 96
     dense = [type(layer.mlp) for layer in decoder.layers if hasattr(layer.mlp, "gate_proj")]
+    sizes = {"intermediate_size": 96} if dense and "intermediate_size" in signature(dense[0]).parameters else {}
     with torch.device("meta"):
-        plain = nn.Sequential(type(decoder.norm)(64), *(mlp(config) for mlp in dense[:1]))
+        plain = nn.Sequential(type(decoder.norm)(64), *(mlp(config, **sizes) for mlp in dense[:1]))
     shapes = {name: weight.shape for name, weight in plain.state_dict().items()}
     plain.load_state_dict(dict(zip(shapes, noise(list(shapes.values()), dtype, device), strict=True)), assign=True)
     use_fused_kernels(fused := copy.deepcopy(plain))

@@ -24,14 +24,17 @@ class CpuDecoder:
         self._family, self._decoder = policy.family, policy.model.get_decoder()
         self._embed = policy.model.get_input_embeddings()
         self._head = Projection([policy.model.get_output_embeddings()])
-        self._layers = [_Layer(layer) for layer in self._decoder.layers]
+        self._as_transformers = policy.read_next  # for layers of any other shape
+        self._layers = [_Layer(layer) for layer in self._decoder.layers] if policy.family.is_llama else []
         structs = [layer.struct() for layer in self._layers]
-        self._structs = torch.tensor(structs) if all(structs) else None
+        self._structs = torch.tensor(structs) if structs and all(structs) else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden).float()
 
     def read_next(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        if not self._layers:
+            return self._as_transformers(token_ids, positions, attend)
         hidden = self._embed(token_ids)
         rotary = self._decoder.rotary_emb(hidden[None], self._family.rotary_input(positions[None]))
         size = rotary[0].shape[-1]

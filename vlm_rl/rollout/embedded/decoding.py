@@ -1,13 +1,16 @@
 """A batch of sequences as the tensors that one decoding pass takes."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vlm_rl.models.ops.paged_attention import PAGE, PagedKernel, PageTable
+from vlm_rl.models.ops.attention import Lengths
+from vlm_rl.models.ops.paged_attention import PAGE, PagedKernel, PageTable, in_torch
+from vlm_rl.models.ops.recurrent import Scan, State
 from vlm_rl.rollout.embedded.kv_cache import Cached
 
 
@@ -33,17 +36,37 @@ def page_tables(
 
 
 class DecodeAttention:
-    """Stores each row's new key and value as the last of its `own`, and attends."""
+    """Stores each row's new key and value as the last of its `own`, and attends. `states` are replaced in place."""
 
-    def __init__(self, pools: Sequence[Tensor], prompts: PageTable, own: PageTable, kernel: PagedKernel) -> None:
-        self.pools, self.tables, self.kernel = pools, (prompts, own), kernel
+    def __init__(
+        self,
+        pools: Sequence[Tensor],
+        prompts: PageTable,
+        own: PageTable,
+        kernel: PagedKernel,
+        states: dict[int, State | None] | None = None,
+    ) -> None:
+        self.pools, self.tables, self.kernel, self._states = pools, (prompts, own), kernel, states or {}
         place = own.lengths - 1
         self.slots = own.pages.gather(1, place[:, None] // PAGE)[:, 0] * PAGE + place % PAGE
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
         pool = self.pools[layer]
         pool.flatten(2, 3).index_copy_(2, self.slots, torch.stack([key, value]).transpose(1, 2))
+        # The faster kernels have no window. They serve while it holds every page, which the shapes alone tell.
+        if window and window < PAGE * sum(table.pages.shape[1] for table in self.tables):
+            return in_torch(query, pool, *self.tables, scale, window)
         return self.kernel(query, pool, *self.tables, scale)
+
+    def recur(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
+        output, self._states[layer] = scan(inputs, self._single_tokens, self._states[layer])
+        return output
+
+    @cached_property
+    def _single_tokens(self) -> Lengths:
+        return Lengths.of([1] * len(self.slots), self.slots.device)
 
 
 def _power_of_two(count: int) -> int:

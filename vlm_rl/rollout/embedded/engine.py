@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vlm_rl.models.families.base import kv_shape
 from vlm_rl.models.ops.paged_attention import PageTable
+from vlm_rl.models.ops.recurrent import stacked, unstacked
 from vlm_rl.models.ops.self_check import paged_kernel
 from vlm_rl.models.policy import FastPolicy
 from vlm_rl.models.weights import WeightSource, refresh
@@ -46,11 +47,12 @@ class EmbeddedEngine(Engine):
         on_gpu = self._device.type == "cuda"
         gpu_bytes = torch.cuda.get_device_properties(self._device).total_memory if on_gpu else 0
         max_bytes = (gpu_bytes // 4 or 4 << 30) if settings.kv_cache_mb is None else settings.kv_cache_mb << 20
-        self._cache = PagedCache(kv_shape(config), like, max_bytes)
+        self._recurrent = policy.family.recurrent_layers
+        self._cache = PagedCache(kv_shape(config), like, max_bytes, self._recurrent, policy.family.state_bytes)
         self._lasting_bytes = _LASTING_SHARE * gpu_bytes
         self._kernel = paged_kernel(config.num_attention_heads, *kv_shape(config)[1:], like.dtype, self._device)
-        # Routing to experts reads counts back to the host, which a graph cannot hold.
-        graphed = settings.cuda_graphs and on_gpu and not getattr(config, "num_experts", 0)
+        # A graph cannot hold routing to experts, which reads counts back to the host, or states that move.
+        graphed = settings.cuda_graphs and on_gpu and not (getattr(config, "num_experts", 0) or self._recurrent)
         self._graphs = Graphs() if graphed else None
         self._looks_each_token = not on_gpu
         self._stop_ids = torch.tensor(sorted(policy.family.stop_ids), device=self._device)
@@ -103,7 +105,7 @@ class EmbeddedEngine(Engine):
         """In order, while the cache stays in its budget even if every reply runs to its limit."""
 
         def most_pages(fork: Fork) -> int:
-            return pages_for(len(fork.history) + fork.max_new_tokens + _STRETCH)
+            return pages_for(len(fork.history) + fork.max_new_tokens + _STRETCH) + 2 * self._cache.state_pages
 
         pages = sum(most_pages(row.fork) for row in rows) + sum(len(one.pages) for one in {row.prompt for row in rows})
         admitted: list[Request] = []
@@ -129,8 +131,10 @@ class EmbeddedEngine(Engine):
         if graphs:
             graphs.rely_on((weights, tuple((pool.data_ptr(), pool.shape) for pool in cache.pools)))
 
+        states = {layer: stacked([row.own.states[layer] for row in rows]) for layer in self._recurrent}
+
         def read_next(tokens: Tensor, positions: Tensor, *tables: Tensor) -> Tensor:
-            attend = DecodeAttention(cache.pools, PageTable(*tables[:3]), PageTable(*tables[3:]), self._kernel)
+            attend = DecodeAttention(cache.pools, PageTable(*tables[:3]), PageTable(*tables[3:]), self._kernel, states)
             return decoder.read_next(tokens, positions, attend)
 
         with torch.inference_mode():
@@ -141,15 +145,20 @@ class EmbeddedEngine(Engine):
                 replies.sample(numbers, decoder.logits(hidden[: len(rows)]))
                 if self._looks_each_token and any(replies.have_ended(numbers)):
                     break
-        for row in rows:
+        apart = {layer: unstacked(states.pop(layer) or ()) for layer in self._recurrent}
+        for place, row in enumerate(rows):
             row.own.length += added
             row.own.next_position += added
+            row.own.states = {layer: own[place] for layer, own in apart.items()}
 
     def _retire(self, rows: Sequence[_Row], replies: Replies) -> list[_Row]:
         """Returns the rows that have not ended. The others' pages wait for a next turn, unless they are needed."""
         ended = [row for row, has_ended in zip(rows, replies.have_ended(self._numbers(rows)), strict=True) if has_ended]
         for row, completion in zip(ended, replies.completions([row.number for row in ended]), strict=True):
             read = row.fork.history + Prompt(completion.token_ids[:-1])
+            if self._recurrent and row.own.length > len(read):  # a state cannot be wound back
+                self._cache.release(row.own)
+                continue
             row.own.next_position -= row.own.length - len(read)  # it may have run on unseen
             row.own.length = len(read)
             self._cache.keep(row.request.prompt, row.prompt, read, row.own)

@@ -1,12 +1,13 @@
 """Keys and values in pages, which sequences take as they grow, share, and give back."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
 
 from vlm_rl.models.ops.paged_attention import PAGE
+from vlm_rl.models.ops.recurrent import State
 from vlm_rl.types import Prompt
 
 
@@ -21,6 +22,7 @@ class Cached:
     pages: list[int] = field(default_factory=list)
     length: int = 0
     next_position: int = 0
+    states: Mapping[int, State] = field(default_factory=dict)  # of recurrent layers. Replaced, never changed
 
     def slots(self, start: int = 0) -> np.ndarray:
         return (np.array(self.pages)[:, None] * PAGE + np.arange(PAGE)).ravel()[start : self.length]
@@ -37,10 +39,21 @@ class Kept:
 class PagedCache:
     """It grows on demand. At `budget` pages, what is only kept gives way, latest first, since it is needed last."""
 
-    def __init__(self, shape: tuple[int, int, int], like: Tensor, max_bytes: int) -> None:
-        self._shape, self._like = shape, like
-        self._page_bytes = 2 * int(np.prod(shape)) * PAGE * like.element_size()
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        like: Tensor,
+        max_bytes: int,
+        recurrent: Collection[int] = (),
+        state_bytes: int = 0,
+    ) -> None:
+        """The `recurrent` layers have no keys. Together they take `state_bytes` for each sequence."""
+        layers, heads, size = shape
+        self._heads, self._size = [0 if depth in recurrent else heads for depth in range(layers)], size
+        self._like = like
+        self._page_bytes = 2 * max(sum(self._heads), 1) * size * PAGE * like.element_size()
         self.budget = max_bytes // self._page_bytes
+        self.state_pages = -(-state_bytes // self._page_bytes)  # what a state counts as
         self.free_buffers()
 
     @property
@@ -48,8 +61,7 @@ class PagedCache:
         return len(self._users) * self._page_bytes
 
     def free_buffers(self) -> None:
-        layers, heads, size = self._shape
-        self.pools = [self._like.new_zeros(2, heads, 1, PAGE, size) for _ in range(layers)]
+        self.pools = [self._like.new_zeros(2, heads, 1, PAGE, self._size) for heads in self._heads]
         self._users = [1]  # of each page
         self.clear()
 
@@ -65,12 +77,12 @@ class PagedCache:
 
     def share(self, sequence: Cached) -> Cached:
         """A second handle on a sequence that will not grow."""
-        return Cached(self._shared(sequence.pages), sequence.length, sequence.next_position)
+        return Cached(self._shared(sequence.pages), sequence.length, sequence.next_position, sequence.states)
 
     def fork(self, sequence: Cached) -> Cached:
         """A copy that may grow. Only a page that is partly filled is really copied."""
         full = sequence.length // PAGE
-        copy = Cached(self._shared(sequence.pages[:full]), sequence.length, sequence.next_position)
+        copy = Cached(self._shared(sequence.pages[:full]), sequence.length, sequence.next_position, sequence.states)
         self.reserve(copy, 0)
         for pool in self.pools if len(copy.pages) > full else ():
             pool[:, :, copy.pages[full]] = pool[:, :, sequence.pages[full]]
@@ -88,6 +100,9 @@ class PagedCache:
         if prompt not in self.kept:
             self.kept[prompt] = Kept(self.share(cached_prompt))
         self.kept[prompt].histories.append((history, cached_history))
+        # States lie outside the pages, so those that only wait get a share of their own.
+        while self.state_pages and self.kept and self.state_pages * self._kept_sequences() > self.budget // 4:
+            self._evict()
 
     def take(self, prompt: Prompt, history: Prompt) -> tuple[Prompt, Cached] | None:
         """The longest kept beginning of `history`, short of its last token."""
@@ -103,6 +118,9 @@ class PagedCache:
         while self.kept:
             self._evict()
         self.kept = wanted
+
+    def _kept_sequences(self) -> int:
+        return sum(1 + len(kept.histories) for kept in self.kept.values())
 
     def _shared(self, pages: list[int]) -> list[int]:
         for page in pages:

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlm_rl.models.ops.attention import Lengths, varlen_attention
-from vlm_rl.models.packing import Packer, shared_prefixes
+from vlm_rl.models.ops.attention import CausalAttention, Lengths
+from vlm_rl.models.ops.recurrent import Scan, stacked, unstacked
+from vlm_rl.models.packing import Pack, Packer, shared_prefixes
 from vlm_rl.models.policy import FastPolicy
 from vlm_rl.rollout.embedded.kv_cache import Cached, PagedCache
 from vlm_rl.rollout.engine import Request
@@ -49,7 +50,7 @@ def prefill(requests: Sequence[Request], policy: FastPolicy, cache: PagedCache) 
     distinct: list[dict[Prompt, Piece]] = [{} for _ in requests]
     for prompt, own_pasts, pieces in zip(filled, pasts, distinct, strict=True):
         for history, found in own_pasts.items():
-            past, cached = found or (Prompt(), Cached(next_position=prompt.cached.next_position))
+            past, cached = found or (Prompt(), Cached([], 0, prompt.cached.next_position, prompt.cached.states))
             pieces[history] = Piece(history.after(past), cached, prompt.cached, prompt.hidden)
     _compute([piece for pieces in distinct for piece in pieces.values() if piece.tokens], policy, cache)
 
@@ -63,7 +64,7 @@ def prefill(requests: Sequence[Request], policy: FastPolicy, cache: PagedCache) 
 
 
 def _prompts(prompts: Sequence[Prompt], policy: FastPolicy, cache: PagedCache) -> list[Piece]:
-    prefixes = shared_prefixes(prompts, policy.family.image_token_id)
+    prefixes = shared_prefixes(prompts, policy.family.placeholder_ids)
     texts = {text: Piece(text, Cached()) for text in prefixes.values()}
     _compute(list(texts.values()), policy, cache)
     pieces = [
@@ -102,13 +103,43 @@ def _compute_pack(pieces: Sequence[Piece], policy: FastPolicy, cache: PagedCache
         new_slots.append(cached.slots(cached.length - len(places)))
         all_slots += [sequence.slots() for sequence in (piece.context, cached) if sequence]
     written, read = (torch.from_numpy(np.concatenate(slots)).to(device) for slots in (new_slots, all_slots))
-
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        pool = cache.pools[layer].flatten(2, 3)
-        pool.index_copy_(2, written, torch.stack([key, value]).transpose(1, 2))
-        if len(read) > len(written):
-            key, value = pool.index_select(2, read).transpose(1, 2)
-        return varlen_attention(query, key, value, queries, keys, scale)
-
-    for piece, hidden in zip(pieces, policy.read(packer.finish([], device), attend)[ends], strict=True):
+    packed = packer.finish([], device)
+    attend = _IntoCache(pieces, cache, packed, (queries, keys), written, read)
+    for piece, hidden in zip(pieces, policy.read(packed, attend)[ends], strict=True):
         piece.hidden = hidden
+    policy.check_reached(attend.reached)
+
+
+class _IntoCache:
+    """The `attend` of a pack of pieces. It stores their keys, values and final states."""
+
+    def __init__(
+        self,
+        pieces: Sequence[Piece],
+        cache: PagedCache,
+        packed: Pack,
+        lengths: tuple[Lengths, Lengths],
+        written: Tensor,
+        read: Tensor,
+    ) -> None:
+        self._sequences, self._pools = [piece.cached for piece in pieces], cache.pools
+        self._lengths, self._written, self._read = lengths[0], written, read
+        self._attention = CausalAttention(*lengths, packed.is_two_way)
+        self.reached: set[int] = set()
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None
+    ) -> Tensor:
+        self.reached.add(layer)
+        pool = self._pools[layer].flatten(2, 3)
+        pool.index_copy_(2, self._written, torch.stack([key, value]).transpose(1, 2))
+        if len(self._read) > len(self._written):
+            key, value = pool.index_select(2, self._read).transpose(1, 2)
+        return self._attention(query, key, value, scale, window)
+
+    def recur(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
+        self.reached.add(layer)
+        output, after = scan(inputs, self._lengths, stacked([one.states.get(layer) for one in self._sequences]))
+        for sequence, state in zip(self._sequences, unstacked(after), strict=True):
+            sequence.states = {**sequence.states, layer: state}
+        return output

@@ -16,13 +16,12 @@ from typing import Any
 import torch
 
 from vlm_rl.errors import LastingFault, UserError, refuse_any
-from vlm_rl.models.families.base import FastFamily
 from vlm_rl.models.policy import Policy
 from vlm_rl.models.trained import ModelSource
 from vlm_rl.models.weights import OwnWeights, WeightSource
 from vlm_rl.rollout.engine import Completion, Engine, EngineDown, Request
 from vlm_rl.rollout.sglang.client import Client, Refused, ServerError
-from vlm_rl.rollout.sglang.generation import Generation
+from vlm_rl.rollout.sglang.generation import Generation, check_family
 from vlm_rl.rollout.sglang.placement import first_gpus
 from vlm_rl.rollout.sglang.process import ServerProcess, server_arguments, server_environment
 from vlm_rl.rollout.sglang.server import ADAPTER, Server
@@ -41,8 +40,7 @@ _GROUPS_IN_FLIGHT = 256
 
 class SglangEngine(Engine):
     def __init__(self, policy: Policy, model: ModelSource, settings: Settings) -> None:
-        if not isinstance(policy.family, FastFamily):
-            raise UserError(f"rollout=sglang serves Qwen-VL and SmolVLM, not {model.base}: set rollout=embedded")
+        check_family(policy.family)
         self._policy, self._settings, self._weights = policy, settings.rollout, ServedWeights(policy)
         self._source: WeightSource = OwnWeights(policy)
         self._folder = Path(settings.output_dir or tempfile.mkdtemp(), "sglang")

@@ -8,12 +8,22 @@ from typing import Any
 
 from PIL import Image, PngImagePlugin
 
-from vlm_rl.models.families.qwen_vl import QwenVL
+from vlm_rl.errors import UserError
+from vlm_rl.models.families.base import FastFamily, ModelFamily
+from vlm_rl.models.families.smolvlm import SmolVLM
 from vlm_rl.models.policy import Policy
 from vlm_rl.rollout.engine import Completion, Fork, Request
 from vlm_rl.rollout.sglang.client import Client, Refused, ServerError
 from vlm_rl.settings import SamplingSettings
-from vlm_rl.types import Prompt, PromptImage
+from vlm_rl.types import Prompt, PromptFrames, PromptImage
+
+
+def check_family(family: ModelFamily, has_video: bool = False) -> None:
+    reason = family.sglang_refusal if isinstance(family, FastFamily) else "it is on the plain path"
+    if not reason and has_video and not isinstance(family, SmolVLM):  # whose frames go as images
+        reason = "the server samples and resizes its video again, to other pixels and positions than the trainer's"
+    if reason:
+        raise UserError(f"rollout=sglang cannot serve {family.files.name}, because {reason}: set rollout=embedded")
 
 
 class Generation:
@@ -54,13 +64,12 @@ class Generation:
 
     def _pictures(self, image: PromptImage) -> list[str]:
         """The very pixels that the trainer's tower sees, so that the server has nothing to resize."""
-        processor = self._family.image_processor
-        if isinstance(self._family, QwenVL):
-            height, width = (count * processor.patch_size * processor.merge_size for count in image.grid)
-            tiles = [image.image.resize((width, height), processor.resample)]
+        family = self._family
+        if isinstance(family, SmolVLM):
+            tiles = list(map(Image.fromarray, family.tile_pixels(image)))
         else:
-            pixels = processor([[image.image]], do_rescale=False, do_normalize=False)["pixel_values"][0]
-            tiles = [Image.fromarray(tile.transpose(1, 2, 0).astype("uint8")) for tile in pixels]
+            check_family(family, has_video=isinstance(image, PromptFrames))
+            tiles = [image.image.resize(family.seen_size(image), family.image_processor.resample)]
         return list(map(self._encoded, tiles))
 
     def _encoded(self, picture: Image.Image) -> str:

@@ -12,11 +12,12 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from vlm_rl.errors import UserError
-from vlm_rl.testing.random_models.shapes import REAL, TINY
+from vlm_rl.testing.random_models.shapes import REAL, SMALL, TINY
 from vlm_rl.utils.seeds import derive_seed
 
 TINY_FAMILIES = tuple(TINY)
 REAL_SHAPES = tuple(REAL)
+SHAPES = (*REAL, *SMALL)
 
 
 def write_tiny_model(family: str, folder: Path, *, seed: int = 0, **text_config_overrides: Any) -> Path:
@@ -32,7 +33,9 @@ def write_tiny_model(family: str, folder: Path, *, seed: int = 0, **text_config_
         model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     _randomise(model, seed)
     for name, parameter in model.named_parameters():
-        if ".experts." in name:  # published as [expert, in, out]; transformers transposes them as it loads
+        if (
+            ".experts." in name and family == "qwen3_vl_moe"
+        ):  # published as [expert, in, out]; transformers transposes them as it loads
             parameter.data = parameter.data.mT.contiguous()
     model.save_pretrained(folder)
     repo.write(folder)  # last, so that the published layout of config.json replaces the one just saved
@@ -41,8 +44,8 @@ def write_tiny_model(family: str, folder: Path, *, seed: int = 0, **text_config_
 
 def write_real_shape(name: str, folder: Path) -> Path:
     """Write every file but the weights, with a published model's dimensions, image token ids and image settings."""
-    _require_one_of(name, REAL_SHAPES, "model shape")
-    repo = REAL[name]()
+    _require_one_of(name, SHAPES, "model shape")
+    repo = (REAL | SMALL)[name]()
     repo.json_files["config.json"]["torch_dtype"] = "bfloat16"
     repo.write(folder)
     return folder
@@ -56,6 +59,8 @@ def _randomise(model: torch.nn.Module, seed: int) -> None:
         if parameter.ndim > 1:
             fan_in = parameter.shape[-1] if ".experts." in name else parameter[0].numel()
             parameter.copy_(noise / fan_in**0.5)
+        elif name.endswith("A_log"):  # as it starts, a recurrent layer forgets within a few tokens, and hides leaks
+            parameter.copy_(0.3 * noise - 4)
         elif name.endswith("weight"):  # a norm's scale: it starts at 1, or at 0 in Gemma
             parameter.add_(0.1 * noise)
         else:

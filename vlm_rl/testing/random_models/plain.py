@@ -1,4 +1,4 @@
-"""LLaVA-1.5 and Gemma 3, which stand for the models that train on the plain path."""
+"""LLaVA-1.5, which stands for the models that train on the plain path, and Gemma 3."""
 
 from vlm_rl.testing.random_models.repo import Json, Repo, byte_tokenizer, padded_vocab_size, tokenizer_config
 

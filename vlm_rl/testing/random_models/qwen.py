@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL, in the layout of their Instruct repositories."""
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5, in the layout of their Instruct repositories."""
 
 from tokenizers import Tokenizer
 
@@ -27,8 +27,8 @@ TURNS = r"""
     {%- if message.content is string %}{{ message.content }}
     {%- else %}
         {%- for part in message.content %}
-            {%- if part.type != 'image' %}{{ part.text }}
-            {%- elif message.role in roles_with_images %}<|vision_start|><|image_pad|><|vision_end|>
+            {%- if part.type not in ('image', 'video') %}{{ part.text }}
+            {%- elif message.role in roles_with_images %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>
             {%- endif %}
         {%- endfor %}
     {%- endif %}
@@ -102,9 +102,10 @@ def qwen3(
     tokenizer = byte_tokenizer(
         trailing=SPECIAL_TOKENS + QWEN3_MARKERS, first_trailing_id=first_special_id, not_special=QWEN3_MARKERS
     )
-    frequencies = text["head_dim"] // 2
+    is_3_5 = model_type.startswith("qwen3_5")  # a quarter of each head rotates
+    frequencies = text["head_dim"] // (8 if is_3_5 else 2)
     per_image_axis = frequencies * 5 // 16
-    prefix = "Qwen3VLMoe" if model_type == "qwen3_vl_moe" else "Qwen3VL"
+    prefix = ("Qwen3_5" if is_3_5 else "Qwen3VL") + "Moe" * model_type.endswith("_moe")
     config = {
         "architectures": [f"{prefix}ForConditionalGeneration"],
         "model_type": model_type,

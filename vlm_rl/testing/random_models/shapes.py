@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from vlm_rl.testing.random_models.internvl import internvl
 from vlm_rl.testing.random_models.plain import gemma3, llava
 from vlm_rl.testing.random_models.qwen import REAL_FIRST_SPECIAL_ID, qwen2, qwen3
 from vlm_rl.testing.random_models.repo import Json, Repo
@@ -44,6 +45,15 @@ TINY_QWEN3_TOWER = {
     "deepstack_visual_indexes": [0, 1],
 }
 TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+TINY_QWEN3_5_TEXT = TINY_QWEN3_TEXT | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+TINY_QWEN3_5_TOWER = {key: value for key, value in TINY_QWEN3_TOWER.items() if "deepstack" not in key}
+TINY_SHARED_EXPERTS = {key: value for key, value in TINY_QWEN3_5_TEXT.items() if key != "intermediate_size"}
+TINY_SHARED_EXPERTS |= TINY_EXPERTS | {"shared_expert_intermediate_size": 48}
 TINY_GEMMA3_TEXT = TINY_TEXT | {
     "head_dim": 16,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
@@ -94,6 +104,17 @@ TINY: dict[str, Callable[[Json], Repo]] = {
     "smolvlm": lambda overrides: smolvlm("smolvlm", TINY_TEXT | overrides, TINY_TOWER, scale_factor=2, longest_edge=96),
     "llava": lambda overrides: llava(TINY_TEXT | overrides, TINY_TOWER),
     "gemma3": lambda overrides: gemma3(TINY_GEMMA3_TEXT | overrides, TINY_TOWER, tokens_per_image=4),
+    "qwen3_5": lambda overrides: qwen3(
+        "qwen3_5",
+        TINY_QWEN3_5_TEXT | {"tie_word_embeddings": True} | overrides,
+        TINY_QWEN3_5_TOWER,
+        min_pixels=64 * 64,
+        max_pixels=512 * 512,
+    ),
+    "qwen3_5_moe": lambda overrides: qwen3(
+        "qwen3_5_moe", TINY_SHARED_EXPERTS | overrides, TINY_QWEN3_5_TOWER, min_pixels=64 * 64, max_pixels=512 * 512
+    ),
+    "internvl": lambda overrides: internvl(TINY_TEXT | overrides, TINY_TOWER, max_tiles=6),
 }
 
 QWEN2_7B_TEXT = _decoder(
@@ -109,6 +130,23 @@ QWEN2_5_TOWER = {
     "tokens_per_second": 2,
 }
 QWEN2_MAX_PIXELS = 16384 * 28 * 28
+
+# No published model is this small. They have a family's own layers and tokens an image, at sizes that a CPU can time.
+SMALL_TEXT = _decoder(layers=12, hidden=768, mlp=2304, heads=6, kv_heads=2, vocab_size=49152, head_dim=128)
+SMALL_TOWER = {"layers": 6, "hidden": 768, "mlp": 3072, "heads": 12}
+SMALL: dict[str, Callable[[], Repo]] = {
+    "qwen3.5-small": lambda: qwen3(
+        "qwen3_5",
+        SMALL_TEXT | {"linear_num_key_heads": 6, "linear_num_value_heads": 6},
+        {"depth": 6, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12, "num_position_embeddings": 2304},
+        min_pixels=256 * 256,
+        max_pixels=4096 * 4096,
+    ),
+    "internvl-small": lambda: internvl(SMALL_TEXT, _tower(**SMALL_TOWER, image=448, patch=14)),
+    "gemma3-small": lambda: gemma3(
+        SMALL_TEXT | {"sliding_window": 256}, _tower(**SMALL_TOWER, image=448, patch=14), tokens_per_image=256
+    ),
+}
 
 REAL: dict[str, Callable[[], Repo]] = {
     "qwen2.5-vl-3b": lambda: qwen2(
