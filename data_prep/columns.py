@@ -26,6 +26,7 @@ _COMMON = {
     "image": _IMAGE,
     "id": ("id", "identifier|(question|problem)id", f"{_PICTURE}id"),
     "category": ("category",),
+    "video": ("videos?", "(video|clip)s?(url|uri|link|path|file|filename|name|bytes)?s?|frames"),
 }
 _QUESTION = {
     **_COMMON,
@@ -39,7 +40,7 @@ _QUESTION = {
         _CONVERSATION,
     ),
     "system": ("system(prompt)?",),
-    "video": ("(video|audio)s?",),
+    "audio": ("audios?",),
     "category": ("category", "type", "answertype", "questiontype"),
 }
 _CLASSIFY = {
@@ -109,18 +110,18 @@ class Columns:
 
 def columns_for(env: str, chosen: Mapping[str, str] | None = None, extra: Sequence[str] = ()) -> Columns:
     """`extra` names columns to carry into `extra_info`. Their fields are `extra_info.NAME`."""
-    asked = ("question", "answer")
+    seen, asked = "image|video", ("question", "answer")
     references = ("(captions|references|sentences)(raw)?", "caption", "text|description|sentence|reference|answers?")
     layouts: dict[str, tuple[Any, Mapping[str, Sequence[str]], Sequence[str]]] = {
         "geospot": (examples.geospot, {**_COMMON, **_PLACE}, ("image", "|".join(_PLACE))),
-        "geo3k": (examples.geo3k, {**_QUESTION, "choices": ("choices|options",)}, ("image", *asked)),
-        "vqa": (examples.vqa, _QUESTION, ("image", *asked)),
-        "nlvr2": (examples.nlvr2, {**_QUESTION, "sentence_id": ("sentenceid",)}, ("image", *asked)),
-        "classify": (examples.classify, _CLASSIFY, ("image", "label")),
+        "geo3k": (examples.geo3k, {**_QUESTION, "choices": ("choices|options",)}, (seen, *asked)),
+        "vqa": (examples.vqa, _QUESTION, (seen, *asked)),
+        "nlvr2": (examples.nlvr2, {**_QUESTION, "sentence_id": ("sentenceid",)}, (seen, *asked)),
+        "classify": (examples.classify, _CLASSIFY, (seen, "label")),
         "caption": (
             examples.caption,
             {**_COMMON, "question": ("prompt|question", _CONVERSATION), "answer": (*references, _CONVERSATION)},
-            ("image", "answer"),
+            (seen, "answer"),
         ),
     }
     build, patterns, needed = layouts.get(env, (partial(examples.custom, env), _QUESTION, asked))

@@ -50,7 +50,8 @@ class Options:
 
 
 def photos_of(example: Example) -> list[str]:
-    return [identity(image) for image in example.images] or [example.prompt]
+    clips = [" ".join(map(identity, video if isinstance(video, list) else [video])) for video in example.videos or ()]
+    return [*map(identity, example.images), *clips] or [example.prompt]
 
 
 def convert(

@@ -40,6 +40,9 @@ class Example:
     extra: dict[str, Any] = field(default_factory=dict)
     where: str = ""  # the file and row, for messages
     system: str = ""
+    videos: Sequence[ImageRef | list[ImageRef]] | None = (
+        None  # files, or lists of frames. None: the table has no such column
+    )
 
 
 Outcome = Example | BadRow
@@ -83,7 +86,7 @@ def geo3k(row: Fields, images: Sequence[ImageRef]) -> Example:
 
 
 def vqa(row: Fields, images: Sequence[ImageRef]) -> Example:
-    question = _question(row, _some(images))
+    question = _question(row, _some(images, row))
     given = [item["answer"] if isinstance(item, Mapping) else item for item in items(row.get("answer"))]
     answers = _texts([("yes" if item else "no") if isinstance(item, bool) else item for item in given], "answer")
     if kind := text(row.get("category")):
@@ -94,7 +97,7 @@ def vqa(row: Fields, images: Sequence[ImageRef]) -> Example:
 
 
 def nlvr2(row: Fields, images: Sequence[ImageRef]) -> Example:
-    statement, label = _question(row, _some(images)), required_text(row.get("answer"), "label")
+    statement, label = _question(row, _some(images, row)), required_text(row.get("answer"), "label")
     if not (truth := _TRUTH.get(untagged(label).lower().rstrip("."))):
         raise BadRow(f"the label is {label!r:.60}: make it true or false")
     # NLVR2's identifier is split-set-pair-sentence.
@@ -106,16 +109,20 @@ def nlvr2(row: Fields, images: Sequence[ImageRef]) -> Example:
 
 def caption(row: Fields, images: Sequence[ImageRef]) -> Example:
     references = _json(_texts(items(row.get("answer")), "caption"))
-    prompt = CAPTION_PROMPT if is_blank(row.get("question")) else _question(row, images)
-    return Example("caption", prompt, _some(images), references, text(row.get("category")) or "caption", _extra(row))
+    prompt = _usual(CAPTION_PROMPT, images) if is_blank(row.get("question")) else _question(row, images)
+    return Example(
+        "caption", prompt, _some(images, row), references, text(row.get("category")) or "caption", _extra(row)
+    )
 
 
 def classify(row: Fields, images: Sequence[ImageRef]) -> Example:
     label, *others = _texts(items(row.get("label")), "label")
     if others:
         raise BadRow(f"there are {1 + len(others)} labels: give one")
-    prompt = CLASSIFY_PROMPT if is_blank(row.get("question")) else _question(row, images)
-    return Example("classify", prompt, _some(images), label_of(label), text(row.get("category")) or label, _extra(row))
+    prompt = _usual(CLASSIFY_PROMPT, images) if is_blank(row.get("question")) else _question(row, images)
+    return Example(
+        "classify", prompt, _some(images, row), label_of(label), text(row.get("category")) or label, _extra(row)
+    )
 
 
 def custom(env: str, row: Fields, images: Sequence[ImageRef]) -> Example:
@@ -129,11 +136,18 @@ def _question(row: Fields, images: Sequence[ImageRef]) -> str:
     question = text(row.get("question")) or ""
     for _ in images:
         question = re.sub(r"^<image>\s*|\n<image>$", "", question, count=1)
+    for _ in items(row.get("video")):
+        question = re.sub(r"^<video>\s*|\n<video>$", "", question, count=1)
     return required_text(question, "question")
 
 
-def _some(images: Sequence[ImageRef]) -> Sequence[ImageRef]:
-    if not images:
+def _usual(prompt: str, images: Sequence[ImageRef]) -> str:
+    return prompt if images else re.sub("photo|image", "video", prompt)
+
+
+def _some(images: Sequence[ImageRef], row: Fields | None = None) -> Sequence[ImageRef]:
+    """Or none, if the `row` has a video."""
+    if not images and not items((row or {}).get("video")):
         raise BadRow("there is no image: give one, or delete the row if it holds units or totals")
     return images
 

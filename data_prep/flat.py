@@ -68,11 +68,10 @@ class FlatSet:
                 raise BadRow("one of the images is missing: fill it in")
             images = [self.finder.in_cell(cell, folder) for column in image_columns for cell in items(cells[column])]
             row = {"id": number} | {field: cells[column] for field, [column] in found.items()}
-            if items(row.get("video")):
-                raise BadRow(
-                    f"its {table.header[found['video'][0]]} would be lost, since only images are read: remove the row"
-                )
+            if items(row.get("audio")):
+                raise BadRow(f"its {table.header[found['audio'][0]]} would be lost, since audio is not read: remove it")
             example = self.columns.build(row := _with_conversation(row), images)
+            example.videos = self.finder.videos_in(row["video"], folder) if "video" in row else None
             example.system = text(row.get("system")) or ""
             example.extra |= {field.removeprefix("extra_info."): text(row[field]) for field in extra}
             return example
@@ -147,7 +146,7 @@ def _with_conversation(row: dict[str, Any]) -> dict[str, Any]:
     system = "\n".join(text_in(turn["content"]) for turn in turns if turn["role"] == "system")
     answer = said if is_blank(row.get("answer")) or row["answer"] is conversation else row["answer"]
     return row | {
-        "question": re.sub(r"\s*<image>\s*", " ", asked[0]),
+        "question": re.sub(r"\s*<(image|video)>\s*", " ", asked[0]),
         "answer": answer,
         "system": system or row.get("system"),
     }
@@ -162,7 +161,7 @@ def _gather_captions(outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
     for outcome in outcomes:
         if isinstance(outcome, BadRow):
             yield outcome
-        elif first := waiting.get(key := (outcome.prompt, *outcome.images)):
+        elif first := waiting.get(key := (outcome.prompt, *outcome.images, *map(repr, outcome.videos or ()))):
             references = json.loads(first.ground_truth) + json.loads(outcome.ground_truth)
             first.ground_truth = json.dumps(references, ensure_ascii=False)
         else:

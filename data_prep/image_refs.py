@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import re
 import struct
 import zlib
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +15,14 @@ from PIL.Image import Image
 
 from vlm_rl.data.images import png_bytes
 from vlm_rl.data.references import is_inline, read_image_bytes, unwrap
+from vlm_rl.data.videos import SOURCE_KEYS, source_of
 from vlm_rl.errors import BadRow, UserError
 
+from .cells import items
 from .source import Source
 
 _LONGEST_PATH = 4096
+_IMAGE_FILE = re.compile(r"\.(jpe?g|png|webp|bmp)$", re.IGNORECASE)
 
 
 class ImageFile(NamedTuple):
@@ -78,6 +83,26 @@ class ImageFinder:
                 raise BadRow(f"the image's cell has {len(target):,} characters, and a path at most {_LONGEST_PATH:,}")
             return self.named(os.path.join(folder, target), target)
         return png_bytes(target) if isinstance(target, Image) else read_image_bytes(target)
+
+    def videos_in(self, cell: Any, folder: str = "") -> list[ImageRef | list[ImageRef]]:
+        """A cell holds a video or a list of them. A list of image files is one video's frames."""
+        videos = items(cell)
+        if videos and all(isinstance(one, str) and _IMAGE_FILE.search(one) for one in videos):
+            videos = [videos]
+        found: list[ImageRef | list[ImageRef]] = []
+        for video in videos:
+            for key in video.keys() - {*SOURCE_KEYS, "type"} if isinstance(video, Mapping) else ():
+                if video[key] is not None:
+                    raise BadRow(f"its video's {key} would be lost: remove it, or give the file to data.train as it is")
+            try:
+                source = source_of(video)
+                is_frames = isinstance(source, list)
+                found.append(
+                    [self.in_cell(one, folder) for one in source] if is_frames else self.in_cell(source, folder)
+                )
+            except BadRow as error:
+                raise BadRow(str(error).replace("the image", "the video", 1)) from None
+        return found
 
     def _named(self, *names: str) -> ImageRef:
         """The first of these files that exists."""

@@ -21,6 +21,8 @@ from PIL import Image
 
 from vlm_rl.data.images import load_image
 from vlm_rl.data.prompts import escape
+from vlm_rl.data.references import read_image_bytes
+from vlm_rl.data.videos import VideoReader
 from vlm_rl.data.writer import FORMAT_VERSION, user_prompt, write_parquet
 from vlm_rl.errors import BadRow
 
@@ -47,7 +49,7 @@ def batches(examples: Iterable[Example | None]) -> Iterator[Batch]:
     for index, example in enumerate(examples):
         if example:
             batch.append((index, example))
-            size += sum(len(image) for image in example.images if isinstance(image, bytes))
+            size += sum(len(image) for image in (*example.images, *(example.videos or ())) if isinstance(image, bytes))
         if len(batch) == PART_ROWS or size > PART_BYTES:
             yield batch
             batch, size = [], 0
@@ -89,10 +91,12 @@ class PartWriter:
         return Part(path, rows, problems)
 
     def _name(self, batch: Batch) -> str:
-        rows = [
-            (index, replace(example, images=[digest(i) if isinstance(i, bytes) else i for i in example.images]))
-            for index, example in batch
-        ]
+        def short(files: Any) -> Any:
+            return (
+                digest(files) if isinstance(files, bytes) else list(map(short, files)) if type(files) is list else files
+            )
+
+        rows = [(index, replace(one, images=short(list(one.images)), videos=short(one.videos))) for index, one in batch]
         return digest(ascii((FORMAT_VERSION, self.split, self.extract_to, rows)).encode())
 
     def _records(self, batch: Batch) -> Iterator[dict[str, Any] | BadRow]:
@@ -113,17 +117,37 @@ class PartWriter:
     def _record(self, index: int, example: Example) -> dict[str, Any] | BadRow:
         try:
             images = [self._stored(image) for image in example.images]
+            videos = None if example.videos is None else list(map(self._stored_video, example.videos))
         except BadRow as error:
             return BadRow(f"{example.where}: {error}")
-        return {
+        system = escape(example.system, videos is not None)
+        return ({} if videos is None else {"videos": videos}) | {
             "data_source": example.data_source,
-            "prompt": [{"role": "system", "content": escape(example.system)}] * bool(example.system)
-            + user_prompt(example.prompt, len(images)),
+            "prompt": [{"role": "system", "content": system}] * bool(system)
+            + user_prompt(example.prompt, len(images), None if videos is None else len(videos)),
             "images": images,
             "ability": "math" if example.data_source == GEO3K_SOURCE else example.data_source,
             "reward_model": {"style": "rule", "ground_truth": example.ground_truth},
             "extra_info": {"index": index, "split": self.split, "category": example.category, **example.extra},
         }
+
+    def _stored_video(self, video: ImageRef | list[ImageRef]) -> dict[str, Any]:
+        if isinstance(video, list):
+            if not video:
+                raise BadRow("its video is an empty list: give at least one frame")
+            return {"video": list(map(self._stored, video))}
+        place = video.path if isinstance(video, ImageFile) else video if isinstance(video, str) else None
+        if place and self.extract_to:
+            if isinstance(video, ImageFile):
+                VideoReader().read(place)
+            return {"video": place}
+        data = read_image_bytes(place, kind="video") if place else read_bytes(video)
+        stored = {"bytes": data, "path": place}
+        VideoReader().read(stored)
+        if not self.extract_to:
+            return stored
+        _write_whole(path := self.extract_to / "videos" / digest(data), data)
+        return {"video": str(path)}
 
     def _stored(self, image: ImageRef) -> dict[str, Any]:
         if isinstance(image, ImageFile):

@@ -48,6 +48,10 @@ def trained_logprobs(model, run, *overrides):
         ("qwen3_vl_moe", []),
         ("idefics3", LORA),
         ("smolvlm", ["model.freeze_vision=false"]),
+        ("qwen3_5", LORA),
+        ("qwen3_5_moe", ["model.freeze_vision=false"]),
+        ("internvl", [*LORA[:2], "model.max_pixels=2048", "model.train_projector=true"]),
+        ("gemma3", [*LORA[:2], "model.freeze_vision=false"]),
         ("llava", LORA[:2]),
     ],
 )

@@ -55,24 +55,34 @@ class Model:
         from vlm_rl.job.build import build_engine, open_for_sampling
 
         loader = open_for_sampling(settings.model)
-        self._family = loader.family
+        self._family, self._video_settings = loader.family, settings.model.video
         self._engine = build_engine(loader.load_policy(merge_lora=False), settings)
 
     def generate(
-        self, prompt: Any, images: Any = (), max_new_tokens: int = 256, temperature: float = 0.0, seed: int = 0
+        self,
+        prompt: Any,
+        images: Any = (),
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        seed: int = 0,
+        videos: Any = None,
     ) -> str:
-        """The reply to a text or a list of messages. An image is a path, a URL, bytes or a PIL image."""
+        """The reply to a text or a list of messages. An image is a path, a URL, bytes or a PIL image.
+
+        `videos` is a list of what a row's may be.
+        """
         from vlm_rl.data.images import load_image
         from vlm_rl.data.prompts import build_messages
+        from vlm_rl.data.videos import VideoReader
         from vlm_rl.rollout.engine import Fork, Request
         from vlm_rl.settings import SamplingSettings
         from vlm_rl.settings.limits import check_limits
 
         check_limits(sampling := SamplingSettings(temperature=temperature, max_new_tokens=max_new_tokens))
         family = self._family
-        tokens = family.render(
-            build_messages(prompt, list(images) if isinstance(images, tuple) else images, load_image)
-        )
+        images, videos = (list(own) if isinstance(own, tuple) else own for own in (images, videos))
+        read_video = VideoReader(self._video_settings, family.plan_video).read
+        tokens = family.render(build_messages(prompt, images, load_image, videos, read_video))
         if (room := family.context_length - len(tokens)) < 1:
             raise UserError(
                 f"the prompt has {len(tokens)} tokens, and the model takes {family.context_length}: shorten it"

@@ -69,7 +69,7 @@ def test_images_take_the_place_of_their_markers(tmp_path, prompt, expected):
         ("<image>", [], r"1 <image> marker\(s\) for 0"),
         (None, [A], "the prompt is None"),
         ("", [], "neither text nor an image"),
-        (user([{"type": "video"}]), [], "text and image parts"),
+        (user([{"type": "audio"}]), [], "text, image and video parts"),
         ("q", [None], "empty"),
     ],
 )

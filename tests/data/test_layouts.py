@@ -121,7 +121,7 @@ def test_other_columns_are_extra_info_and_an_edited_file_is_read_again(tmp_path)
     [
         ({"solution": "x"}, "answer and solution could each be the label", {"answer_key": "answer"}),
         ({"question": "x"}, "problem and question could each be the prompt", {"prompt_key": "problem"}),
-        ({"videos": ["a.mp4"]}, "row 299: its videos would never be shown", {"ignore_columns": ["videos"]}),
+        ({"audios": ["a.wav"]}, "row 299: its audios would never be shown", {"ignore_columns": ["audios"]}),
         ({"audios": ["a.wav"]}, "row 299: its audios", {"ignore_columns": ["audios"]}),
         ({"image_2": "1.png"}, "row 299: its image_2", {"image_key": "images"}),
     ],

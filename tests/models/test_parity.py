@@ -113,7 +113,7 @@ def rows_with_system_prompts():
     ]
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3", "gemma3"])
 def test_text_that_groups_share_is_computed_once_and_changes_nothing(tiny, device, family):
     policy, rows, tokens = load_policy(tiny(family), freeze_vision=False, device=device), rows_with_system_prompts(), []
     reference = reference_for(policy, tiny(family), device)
@@ -139,7 +139,7 @@ def test_other_models_take_the_plain_path_and_say_so(tiny, device, family, caplo
     assert_trainer_matches(policy, reference, mixed_rows())
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "idefics3", "gemma3", "llava"])
 def test_gradient_checkpointing_recomputes_and_changes_nothing(tiny, device, family):
     policy = load_policy(tiny(family), freeze_vision=False, device=device)
     recompute_layers(policy.model)

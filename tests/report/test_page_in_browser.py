@@ -316,3 +316,13 @@ def test_a_sweep_over_algorithm_and_learning_rate_ends_in_one_page(visit, tiny, 
     curves = drawn(page, chart("Training reward"))
     assert [len(curve) for curve in curves.values()] == [2] * 4
     assert "3 (algorithm=grpo, optim.lr=0.001)" in curves
+
+
+def test_a_clip_is_one_strip_and_plays_in_order(visit, tmp_path):
+    folder, digests = write_run(tmp_path / "run", [{}]), ["frame-a", "frame-b", "frame-c", "still"]
+    write_episodes(step_file(folder / "episodes", 1), [episode(image_digests=digests)])
+    write_pictures(folder, digests)
+    page = visit(refresh(folder))
+    assert (page.locator(".card .clip img").count(), page.locator(".card .images button").count()) == (3, 2)
+    page.click(".clip")
+    page.wait_for_selector("#enlarged :text('3 of 3')")

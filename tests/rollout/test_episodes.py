@@ -40,7 +40,7 @@ def tasks(count=1):
     return [Task(Row(index, ()), "test", seed=index) for index in range(count)]
 
 
-@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl", "idefics3", "gemma3"])
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl", "qwen3_5", "idefics3", "gemma3", "llava"])
 def test_scripted_turns_have_the_templates_tokens_and_loss_on_the_replies_alone(tiny, name):
     policy = load_policy(tiny(name))
     [group] = rollout_for(policy).demonstrate(tasks())

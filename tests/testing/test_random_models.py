@@ -77,7 +77,7 @@ def test_the_folder_loads_whole(family, folder_of):
     assert text_config.num_key_value_heads < text_config.num_attention_heads
     assert text_config.vocab_size > len(AutoTokenizer.from_pretrained(folder_of(family)))
     is_tied = model.lm_head.weight is model.get_input_embeddings().weight
-    assert is_tied == (family in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3"))
+    assert is_tied == (family in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"))
 
 
 @pytest.mark.parametrize("family", TINY_FAMILIES)

@@ -28,9 +28,10 @@ def easyr1_counts(text_config: Any, lengths: Sequence[int]) -> Metrics:
     """As its `perf/total_num_tokens` and `FlopsCounter`: each episode counts its own prompt, and no tower counts."""
     hidden, heads = text_config.hidden_size, text_config.num_attention_heads
     head_size, layers = getattr(text_config, "head_dim", None) or hidden // heads, text_config.num_hidden_layers
-    mlp = 3 * text_config.intermediate_size
     if experts := getattr(text_config, "num_experts", 0):
         mlp = 3 * text_config.num_experts_per_tok * text_config.moe_intermediate_size + experts
+    else:
+        mlp = 3 * text_config.intermediate_size
     attention = 2 * (heads + text_config.num_key_value_heads) * head_size
     weights = hidden * (layers * (mlp + attention) + 2 * text_config.vocab_size)
     flops = 6 * weights * sum(lengths) + 12 * sum(length**2 for length in lengths) * head_size * heads * layers

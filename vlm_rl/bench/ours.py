@@ -45,6 +45,8 @@ def settings_for(work: Workload) -> Settings:
     settings.backend.max_tokens_per_pack = work.pack_tokens
     settings.backend.gradient_checkpointing = work.gradient_checkpointing
     settings.optim.lr, settings.data.shuffle = work.learning_rate, False
+    if work.plain_path:
+        settings.model.family = "plain"
     if work.view == "model":
         settings.algorithm.teacher = work.model
     elif work.view:
@@ -71,7 +73,8 @@ def run(work: Workload, folder: Path, ready: Callable[[], None], step_done: Call
     instructions = family.chat.decode(family.chat.encode(_INSTRUCTION * work.system_tokens)[: work.system_tokens])
     system = [{"role": "system", "content": instructions}] if instructions else []
     records = (
-        {"prompt": system + user_prompt(QUESTION, 1), "images": [image], "reward_model": {"ground_truth": label}}
+        {"prompt": system + user_prompt(QUESTION, int(not work.frames)), "reward_model": {"ground_truth": label}}
+        | ({"videos": [{"video": work.clip(image), "fps": 1.0}]} if work.frames else {"images": [image]})
         | {"data_source": "bench", "ability": "", "extra_info": {"index": index}}
         for index, (image, label) in enumerate(rows)
     )
@@ -80,7 +83,8 @@ def run(work: Workload, folder: Path, ready: Callable[[], None], step_done: Call
     trainer = build_trainer(settings, tasks, tasks.open("train"), None, loader)
     policy, limits = trainer.backend.policy, {}
     if isinstance(policy, FastPolicy):
-        if not (work.learnable or work.turns > 1 or work.system_tokens or work.view):
+        is_usual = not (work.learnable or work.turns > 1 or work.system_tokens or work.view or work.frames)
+        if is_usual and getattr(family, "is_llama", True):
             limits = needed_flops(policy, work, rows[work.groups // 2][0])
         [env] = tasks.envs.values()
         assert isinstance(env, BenchEnv)

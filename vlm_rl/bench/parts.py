@@ -10,12 +10,14 @@ class Part(NamedTuple):
     has_baseline: bool = False
     gpu_seconds: float = 70  # for each side, with its start
     is_large: bool = False  # the two sides need over 20 GB together
+    beside_plain_path: bool = False
 
 
 DEFAULTS: dict[str, dict[str, Any]] = {
     "cpu": {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "groups": 2, "group_size": 8, "new_tokens": 32},
     "cuda": {"model": "qwen2.5-vl-3b", "groups": 16, "group_size": 5, "new_tokens": 256},
 }
+_VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 _GEO3K = {"groups": 32, "group_size": 5, "new_tokens": 350, "length_sigma": 0.7, "image_size": 476}
 _GEO3K |= {"image_growth": 1.35, "pack_tokens": 16384, "gradient_checkpointing": True}
 
@@ -34,6 +36,19 @@ PARTS = {
     "view": Part("PAPO's view of masked images, beside the same step without it", {"view": "masked"}),
     "view_gradient": Part("that view with a gradient", {"view": "gradient"}),
     "view_model": Part("a view by a second copy of the model, as a teacher", {"view": "model"}),
+    **{
+        name: Part(
+            f"{about}, beside our plain path",
+            {"model": f"{name}-small", "groups": 1, "image_size": 448},
+            beside_plain_path=True,
+        )
+        for name, about in {
+            "qwen3.5": "Qwen3.5's layers",
+            "internvl": "InternVL's layers",
+            "gemma3": "Gemma 3's layers",
+        }.items()
+    },
+    "video": Part("a clip of 8 frames", {"model": _VIDEO_MODEL, "frames": 8, "groups": 1}, has_baseline=True),
     "ablations": Part("a step without each optimisation", gpu_seconds=150),
     "sampling": Part("one reply and one group, beside generate"),
     "learning": Part("reward curves of a tiny model, beside TRL's", gpu_seconds=200),

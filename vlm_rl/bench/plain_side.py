@@ -14,13 +14,14 @@ from transformers import GenerationConfig, StoppingCriteriaList
 from vlm_rl.bench.limit import easyr1_counts
 from vlm_rl.bench.ours import settings_for
 from vlm_rl.bench.workload import QUESTION, Workload, score
+from vlm_rl.errors import UserError
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.parts import vision_parameters
-from vlm_rl.types import Message, Metrics
+from vlm_rl.types import Message, Metrics, Video
 
 
-def padded_inputs(model: Any, family: ModelFamily, images: Sequence[Image], copies: int) -> dict[str, Tensor]:
+def padded_inputs(model: Any, family: ModelFamily, images: Sequence[Image | Video], copies: int) -> dict[str, Tensor]:
     """What the model's processor gives, which for Qwen would need torchvision. Each image is prepared once."""
     prompts = [family.render((Message("user", (image, QUESTION)),)).token_ids for image in images]
     width = max(map(len, prompts))
@@ -29,12 +30,20 @@ def padded_inputs(model: Any, family: ModelFamily, images: Sequence[Image], copi
         "input_ids": torch.tensor([[family.end_of_turn_id] * padding + list(prompt) for padding, prompt in rows]),
         "attention_mask": torch.tensor([[0] * padding + [1] * len(prompt) for padding, prompt in rows]),
     }
-    pixels = [family.image_processor(images=[[image]], return_tensors="pt") for image in images]
+    pixels = [_pixels(family, image) for image in images]
     for key in pixels[0].keys() & {"pixel_values", "image_grid_thw"}:
         inputs[key] = torch.cat([part for one in pixels for part in [one[key].to(model.device)] * copies])
     if "image_grid_thw" in inputs:
         inputs["mm_token_type_ids"] = (inputs["input_ids"] == family.image_token_id).int()
     return {key: value.to(model.device) for key, value in inputs.items()}
+
+
+def _pixels(family: ModelFamily, shown: Image | Video) -> Any:
+    if not isinstance(shown, Video):
+        return family.image_processor(images=[[shown]], return_tensors="pt")
+    if family.files.config.model_type != "smolvlm":
+        raise UserError("the plain side reads video for SmolVLM2 alone: add --without-trl, or leave out --model")
+    return family.image_processor(images=[list(shown.frames)], do_image_splitting=False, return_tensors="pt")
 
 
 def generate(
@@ -67,7 +76,8 @@ def run(work: Workload, folder: Path, ready: Callable[[], None], step_done: Call
     optimizer, size = torch.optim.AdamW(trained, work.learning_rate, weight_decay=0, fused=True), work.group_size
     ready()
     for step, kind in enumerate(work.schedule):
-        images, labels = zip(*rows[step * work.groups :][: work.groups], strict=True)
+        stills, labels = zip(*rows[step * work.groups :][: work.groups], strict=True)
+        images = [Video.of(work.clip(still), 1.0) if work.frames else still for still in stills]
         lengths, start = work.reply_lengths(kind), perf_counter()
         inputs = padded_inputs(model, family, images, size)
         prompts = inputs["attention_mask"].sum(1).tolist()

@@ -15,11 +15,11 @@ import transformers
 from vlm_rl.bench.ablations import ABLATIONS
 from vlm_rl.bench.parts import DEFAULT_PARTS, DEFAULTS, PARTS
 from vlm_rl.bench.results import Results
-from vlm_rl.bench.sides import NO_VIEW, OURS, PLAIN, TRL, Side, SideFailed, Worker
+from vlm_rl.bench.sides import NO_VIEW, OURS, PLAIN, PLAIN_PATH, TRL, Side, SideFailed, Worker
 from vlm_rl.bench.steps import Steps, report, take_turns
 from vlm_rl.bench.workload import NEW, PROFILED, SEEN, WARM_UP, Workload
 from vlm_rl.errors import UserError
-from vlm_rl.testing.random_models import REAL_SHAPES, write_real_shape
+from vlm_rl.testing.random_models import SHAPES, write_real_shape
 
 _GPU_SECONDS = 465  # for the whole run
 _CPU_SECONDS = 1800  # for each side of a part
@@ -50,11 +50,12 @@ class Benchmark:
             raise UserError("--parts learning needs TRL: install the `bench` extra")
         if self.against and not (self.against / "vlm_rl/bench").is_dir():
             raise UserError(f"--against {self.against} is no checkout of vlm_rl: make one with `git worktree add`")
-        model = str(write_real_shape(name, self.folder / "model")) if name in REAL_SHAPES else name
-        workloads = {part: self._workload(part, model, random_weights=name in REAL_SHAPES) for part in parts}
+        names = {part: self.load.get("model") or PARTS[part].load.get("model", name) for part in parts}
+        workloads = {part: self._workload(part, names[part]) for part in parts}
         hardware = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
         versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-        self.out.say(f"{name}{' with random weights' * (name in REAL_SHAPES)}; {hardware}; {versions}")
+        models = ", ".join(f"{one}{' with random weights' * (one in SHAPES)}" for one in dict.fromkeys(names.values()))
+        self.out.say(f"{models}; {hardware}; {versions}")
         for part, work in workloads.items():
             self.out.part = part
             self.out.say(f"\n{part}: {PARTS[part].about}. {work.groups} groups of {work.group_size}, {work.dtype}")
@@ -65,8 +66,9 @@ class Benchmark:
             else:
                 self._compare_steps(part, work)
 
-    def _workload(self, part: str, model: str, random_weights: bool) -> Workload:
-        on_gpu = self._device == "cuda"
+    def _workload(self, part: str, name: str) -> Workload:
+        on_gpu, random_weights = self._device == "cuda", name in SHAPES
+        model = str(write_real_shape(name, self.folder / name)) if random_weights else name
         options = {"image_size": 512, **DEFAULTS[self._device], **PARTS[part].load, **self.load, "model": model}
         options.setdefault("trl_micro_batch", options["group_size"] if on_gpu else None)
         options.setdefault("gradient_checkpointing", on_gpu)  # with Adam, a 3B model leaves little room on 80 GB
@@ -78,14 +80,17 @@ class Benchmark:
 
     def _start(self, side: Side, work: Workload) -> Worker:
         seconds = self.time_limit or (PARTS[self.out.part].gpu_seconds if self._device == "cuda" else _CPU_SECONDS)
-        return Worker(side, replace(work, view="") if side == NO_VIEW else work, self.folder, seconds, self._deadline)
+        work = replace(work, view="" if side == NO_VIEW else work.view, plain_path=side == PLAIN_PATH)
+        return Worker(side, work, self.folder, seconds, self._deadline)
 
     def _rivals(self, part: str, work: Workload) -> list[Side]:
         """One at most: a third model might not fit beside the two."""
         if work.view:
             return [NO_VIEW]
-        if PARTS[part].has_baseline and self.with_baseline:
-            return [TRL if find_spec("trl") and not work.length_sigma else PLAIN]  # TRL cannot be told each length
+        if PARTS[part].beside_plain_path and self.with_baseline:
+            return [PLAIN_PATH]
+        if PARTS[part].has_baseline and self.with_baseline:  # TRL cannot be told each length, or be given video
+            return [TRL if find_spec("trl") and not (work.length_sigma or work.frames) else PLAIN]
         return [Side(self.against.name, "ours", str(self.against))] if self.against and part != "ablations" else []
 
     def _compare_steps(self, part: str, work: Workload) -> None:

@@ -19,7 +19,7 @@ class Side(NamedTuple):
 
 
 OURS, TRL, PLAIN = Side("vlm_rl", "ours"), Side("TRL", "trl_side"), Side("plain transformers", "plain_side")
-NO_VIEW = Side("without the view", "ours")
+NO_VIEW, PLAIN_PATH = Side("without the view", "ours"), Side("our plain path", "ours")
 
 
 class SideFailed(Exception):

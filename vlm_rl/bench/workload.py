@@ -40,6 +40,8 @@ class Workload:
     learning_rate: float = 1e-6
     learnable: bool = False  # red and blue images with a reward to learn, instead of noise with a random one
     seed: int = 0
+    frames: int = 0  # above 0, each image stands for a clip of so many
+    plain_path: bool = False
 
     def rows(self) -> list[tuple[Image.Image, str]]:
         """An image and a label for each group of each step, and a step to spare for loaders that read ahead."""
@@ -53,6 +55,10 @@ class Workload:
                 else:
                     rows.append(rows[-self.groups] if kind == SEEN else (noise_image(dice, side), ""))
         return rows
+
+    def clip(self, image: Image.Image) -> list[Image.Image]:
+        """A pan across the image, so that no two frames are the same."""
+        return [Image.fromarray(np.roll(np.asarray(image), 7 * frame, axis=1)) for frame in range(self.frames)]
 
     def reply_lengths(self, kind: str = NEW) -> list[int]:
         """Of each episode of a step: evenly spaced quantiles of a log-normal, in a fixed order."""

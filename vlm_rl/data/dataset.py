@@ -6,19 +6,20 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from functools import lru_cache, partial
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from PIL import Image
 
-from vlm_rl.data.images import image_size, load_image
+from vlm_rl.data.images import blank_image, image_size, load_image
 from vlm_rl.data.layout import VERL_COLUMNS, VERL_LABEL, Layout, is_image_column
 from vlm_rl.data.layout import source_name as source_name
 from vlm_rl.data.parquet import class_names
 from vlm_rl.data.prefetch import WORKERS, Prefetcher
 from vlm_rl.data.sources import DRAWN, DataFile, open_files
 from vlm_rl.data.template import PromptTemplate
+from vlm_rl.data.videos import VideoReader
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.settings import DataSettings
 from vlm_rl.types import Row
@@ -27,7 +28,7 @@ from vlm_rl.types import Row
 class Dataset:
     """`source` is a path, folder, glob, URL, hub id or drawn set, or a list of them. `key` names it in messages."""
 
-    def __init__(self, source: Any, settings: DataSettings, key: str) -> None:
+    def __init__(self, source: Any, settings: DataSettings, key: str, videos: VideoReader | None = None) -> None:
         sources = list(source) if isinstance(source, Sequence) and not isinstance(source, str) else [source]
         if not sources or not all(isinstance(one, str | os.PathLike) and one for one in sources):
             raise UserError(f"{key} is {source!r}: set it to a data file, a folder, a glob, a hub id or a list of them")
@@ -35,7 +36,7 @@ class Dataset:
         self.key = key
         self.name = ", ".join(sources)
         self.synthetic = any(one.startswith(DRAWN) for one in sources)
-        self._settings = settings
+        self._settings, self._videos = settings, videos or VideoReader()
         self._template = None if settings.prompt_template is None else PromptTemplate(settings.prompt_template)
         files = [file for one in sources for file in open_files(one, key)]
         self.files = [file.name for file in files]
@@ -55,15 +56,20 @@ class Dataset:
     def layouts(self) -> list[Layout]:
         return list(dict.fromkeys(self._layouts.values()))
 
+    @property
+    def has_video(self) -> bool:
+        return any(any(file.values(layout.video)) for file, layout in self._layouts.items() if layout.video)
+
     def row(self, index: int, pixels: bool = True) -> Row:
         """Raises `BadRow`. Without `pixels`, the images are blank ones of the true sizes, and none is decoded."""
         file, local = self._find(index)
 
         def load(reference: Any) -> Image.Image:
-            return load_image(reference, file.folder) if pixels else _blank(image_size(reference, file.folder))
+            return load_image(reference, file.folder) if pixels else blank_image(image_size(reference, file.folder))
 
+        load_video = partial(self._videos.read, base=file.folder, pixels=pixels)
         try:
-            return self._layouts[file].row(int(index), file.row(local), load)
+            return self._layouts[file].row(int(index), file.row(local), load, load_video)
         except BadRow as error:
             raise type(error)(f"{self.locate(index)}: {error}") from error
 
@@ -153,15 +159,15 @@ class Dataset:
                     f"{self.key}: {file.name} has no column {chosen!r}: set data.image_key to one of "
                     f"{_listed(layout.columns)} (the same in every file), or to '' if no file has an image column"
                 )
+            if (name := self._settings.video_key) and not any(layout.video for layout in self.layouts):
+                choices = _listed(layout.columns)
+                raise UserError(
+                    f"{self.key}: {file.name} has no column {name!r}: set data.video_key to one of {choices}"
+                )
             for name in layout.unread_media if self._settings.on_bad_row == "error" else ():
                 for row, value in enumerate(file.values(name)):
                     if fault := layout.media_fault(name, value):
                         raise BadRow(f"{self.key}: {file.name} row {row}: {fault}")
-
-
-@lru_cache(maxsize=4)  # a camera's photos share their size
-def _blank(size: tuple[int, int]) -> Image.Image:
-    return Image.new("RGB", size, None)  # with no colour to fill in, it takes no memory until it is read
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from io import BytesIO
 from typing import Any
 
@@ -43,6 +44,11 @@ def image_size(reference: Any, base: str = "") -> tuple[int, int]:
         if not whole:
             image.load()  # the decoder has the last word
         return (image.height, image.width) if sideways else image.size
+
+
+@lru_cache(maxsize=4)  # a camera's photos share their size
+def blank_image(size: tuple[int, int]) -> Image.Image:
+    return Image.new("RGB", size, None)  # with no colour to fill in, it takes no memory until it is read
 
 
 def png_bytes(image: Image.Image) -> bytes:

@@ -13,7 +13,7 @@ from vlm_rl.data.references import is_inline
 from vlm_rl.data.template import PromptTemplate, as_text
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.settings import DataSettings
-from vlm_rl.types import Row
+from vlm_rl.types import Row, Video
 
 VERL_LABEL = "reward_model.ground_truth"
 VERL_COLUMNS = ("data_source", "prompt", "images", "ability", "reward_model", "extra_info")
@@ -21,6 +21,7 @@ VERL_COLUMNS = ("data_source", "prompt", "images", "ability", "reward_model", "e
 _PROMPTS = ("problem", "question", "messages", "conversations", "query")
 _ANSWERS = ("answer", "answers", "solution", "ground_truth", "label", "target")
 _IMAGES = re.compile(r"(image|img|photo|picture)s?(_?(url|path|file|bytes)s?)?", re.IGNORECASE)
+_VIDEOS = re.compile(r"videos?(_?(url|path|file|bytes)s?)?", re.IGNORECASE)
 _MEDIA = re.compile(r"(image|img|photo|picture)(s|_?\d+)?|(video|audio)s?(_?(url|path|file|bytes)s?)?", re.IGNORECASE)
 _MEDIA_FILE = re.compile(
     r"\S[^\n]{0,2000}\.(jpe?g|png|webp|gif|bmp|tiff?|avif|mp4|mov|mkv|webm|avi|wav|mp3|flac)", re.I
@@ -52,6 +53,7 @@ class Layout:
             self.answer = "response"
         self._class_names = class_names.get(self.answer, ())
         self.closes_with_answer = self._closing_answer(first.get(self.prompt)) is not None
+        self.video = self._choose_videos()
         self.image = self._choose_images(first)
         self.unread_media = self._other_media(first)
 
@@ -62,29 +64,37 @@ class Layout:
     def describe(self) -> str:
         label = self.answer or ("the assistant's last turn" if self.closes_with_answer else "none")
         label = VERL_LABEL if label == "reward_model" else label
-        return f"prompt: {self.prompt or 'the template'}; images: {self.image or 'no column'}; label: {label}"
+        media = f"images: {self.image or 'no column'}" + f"; videos: {self.video}" * bool(self.video)
+        return f"prompt: {self.prompt or 'the template'}; {media}; label: {label}"
 
-    def row(self, index: int, record: Mapping[str, Any], load: Callable[[Any], Image]) -> Row:
+    def row(
+        self,
+        index: int,
+        record: Mapping[str, Any],
+        load: Callable[[Any], Image],
+        load_video: Callable[[Any], Video] | None = None,
+    ) -> Row:
         if fault := next(filter(None, (self.media_fault(name, record.get(name)) for name in self.unread_media)), None):
             raise BadRow(fault)
-        fields = {name: None if name == self.image else record.get(name) for name in self.columns}
+        fields = {name: None if name in (self.image, self.video) else record.get(name) for name in self.columns}
         turns, said = split_answer(self._turns(record))
-        own = {name: fields[name] for name in fields if name not in (self.prompt, self.image, self.answer)}
+        own = {name: fields[name] for name in fields if name not in (self.prompt, self.image, self.video, self.answer)}
         extra_info = _mapping(record, "extra_info")
         if self.answer != "reward_model":
             extra_info = {name: own[name] for name in own if name != "extra_info"} | extra_info
         if self._template:
-            values = {name: as_text(value) for name, value in (extra_info | fields).items()}
+            values = {name: as_text(value, bool(self.video)) for name, value in (extra_info | fields).items()}
             turns = self._template.apply(turns, values | {self.prompt: fields.get(self.prompt)})
         is_text = not is_conversation(record.get(self.prompt)) and bool(turns)
         if system := self._settings.system_prompt or "":
             others = [turn for turn in turns if turn["role"] != "system"]
-            turns = [{"role": "system", "content": escape(system)}, *others]
+            turns = [{"role": "system", "content": escape(system, bool(self.video))}, *others]
         fields["prompt"] = turns[-1]["content"] if is_text else turns
         label = self.label(_at(record, self.answer), said)
         if label is None and self.answer not in ("", "reward_model"):
             raise BadRow(f"its {self.answer} is empty: fill it in, or set data.answer_key='' if no reward needs labels")
-        messages = build_messages(turns, record.get(self.image), load)
+        videos = record.get(self.video) or [] if self.video else None
+        messages = build_messages(turns, record.get(self.image), load, videos, load_video)
         return Row(index, messages, label, source_name(record.get("data_source")), extra_info, fields, system)
 
     def label(self, cell: Any, said: str | None) -> Any:
@@ -103,8 +113,8 @@ class Layout:
     def media_fault(self, name: str, value: Any) -> str | None:
         if not value or (isinstance(value, list) and not any(value)):
             return None
-        kind = next((kind for kind in ("video", "audio") if kind in name.lower()), None)
-        fix = f"{kind} is not supported, so remove such rows" if kind else "gather a row's images in one column"
+        fixes = {"video": f"set data.video_key={name}", "audio": "audio is not supported, so remove such rows"}
+        fix = next((fixes[kind] for kind in fixes if kind in name.lower()), "gather a row's images in one column")
         return f"its {name} would never be shown to the model: {fix}, or set data.ignore_columns=[{name}]"
 
     def _turns(self, record: Mapping[str, Any]) -> Turns:
@@ -133,6 +143,14 @@ class Layout:
             raise UserError(f"{self._where}: {rivals} could each be {what}: choose with data.{key}={found[0]}")
         return next(iter(found), "")
 
+    def _choose_videos(self) -> str:
+        if (chosen := self._settings.video_key) is not None:
+            return chosen if chosen in self.columns else ""
+        named = [name.lower() for name in self.columns if _VIDEOS.fullmatch(name)]
+        return self._choose(
+            "video_key", "the videos", [one for one in ("videos", "video") if one in named][:1] or named
+        )
+
     def _choose_images(self, first: Mapping[str, Any]) -> str:
         if (chosen := self._settings.image_key) is not None:
             return chosen if chosen in self.columns else ""  # `Dataset` knows whether it is a text-only file
@@ -143,19 +161,19 @@ class Layout:
         if others := [name for name in self._others() if _is_media(first.get(name), by_name=True)]:
             raise UserError(
                 f"{self._where}: its {others[0]} would never be shown to the model: set data.image_key={others[0]}, "
-                f"or data.ignore_columns=[{others[0]}]"
+                f"data.video_key={others[0]}, or data.ignore_columns=[{others[0]}]"
             )
         return ""
 
     def _other_media(self, first: Mapping[str, Any]) -> list[str]:
-        others = [name for name in self.columns if name not in (self.prompt, self.answer, self.image)]
+        others = [name for name in self.columns if name not in (self.prompt, self.answer, self.image, self.video)]
         if self._settings.image_key is not None:  # the user has chosen among the images
             return [name for name in others if name not in self._others()]
         return [name for name in others if _MEDIA.fullmatch(name) or _is_media(first.get(name), by_name=False)]
 
     def _others(self) -> list[str]:
         """The columns that are not the prompt, the label, video or audio."""
-        others = (name for name in self.columns if name not in (self.prompt, self.answer))
+        others = (name for name in self.columns if name not in (self.prompt, self.answer, self.video))
         return [name for name in others if not (_MEDIA.fullmatch(name) and re.match("video|audio", name, re.I))]
 
     def _missing(self, key: str, name: str, alternative: str = "") -> UserError:

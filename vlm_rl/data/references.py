@@ -20,8 +20,9 @@ HTTP_DEADLINE = 120.0  # seconds for one attempt, however steadily the bytes tri
 HTTP_PAUSES = (0.5, 2.0)  # seconds before each retry
 
 _DICT_KEYS = ("bytes", "image", "image_url", "url", "path")
-# A JPEG's base64 starts like an absolute path, so go by how JPEG, PNG, GIF, WebP, BMP, TIFF and AVIF files begin.
-_BASE64 = re.compile(r"(/9j/|_9j_|iVBORw|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A|AAAA)[\w+/\s-]{40,}={0,2}", re.ASCII)
+# A JPEG's base64 starts like an absolute path, so go by how JPEG, PNG, GIF, WebP, BMP, TIFF, AVIF, MP4 and WebM
+# files begin.
+_BASE64 = re.compile(r"(/9j/|_9j_|iVBORw|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A|AAAA|GkXf)[\w+/\s-]{40,}={0,2}", re.ASCII)
 
 
 def unwrap(reference: Any) -> Any:
@@ -36,32 +37,36 @@ def is_inline(text: str) -> bool:
     return text.startswith("data:") or bool(_BASE64.fullmatch(text.strip()))
 
 
-def describe(reference: Any) -> str:
+def describe(reference: Any, kind: str = "image") -> str:
     """The image's name in messages."""
     target = unwrap(reference)
     if not isinstance(target, str) and isinstance(reference, Mapping):
         target = reference.get("path")
     if not isinstance(target, str) or is_inline(target):
-        return "the embedded image"
-    return f"the image {target[:300]!r}"
+        return f"the embedded {kind}"
+    return f"the {kind} {target[:300]!r}"
 
 
-def read_image_bytes(reference: Any, base: str = "") -> bytes:
+def read_image_bytes(reference: Any, base: str = "", kind: str = "image") -> bytes:
     """The image's file as stored. A relative path is looked for in `base`, then in the working folder."""
     target = unwrap(reference)
     if not isinstance(target, str | bytes | bytearray | None):
-        raise BadRow(f"{target!r:.60} is not an image: give a path, a URL, bytes or base64")
+        raise BadRow(
+            f"{target!r:.60} is not {'an' if kind == 'image' else 'a'} {kind}: give a path, a URL, bytes or base64"
+        )
     try:
         data = _read(target.strip(), str(base)) if isinstance(target, str) else bytes(target or b"")
         _check_size(len(data))
     except _TooLarge:
-        raise BadRow(f"{describe(reference)} is larger than {MAX_BYTES >> 20} MB: scale it down") from None
+        raise BadRow(f"{describe(reference, kind)} is larger than {MAX_BYTES >> 20} MB: scale it down") from None
     except Exception as error:  # each fsspec backend has its own errors
         reason = str(error) or type(error).__name__
-        kind = Unreachable if is_outage(error) else BadRow
-        raise kind(f"{describe(reference)} cannot be read ({reason}): correct the reference or access") from error
+        fault = Unreachable if is_outage(error) else BadRow
+        raise fault(
+            f"{describe(reference, kind)} cannot be read ({reason}): correct the reference or access"
+        ) from error
     if not data:
-        raise BadRow(f"{describe(reference)} is empty: replace it")
+        raise BadRow(f"{describe(reference, kind)} is empty: replace it")
     return data
 
 

@@ -53,11 +53,11 @@ class PromptTemplate:
         return [*turns[:last], {"role": "user", "content": content if images else text}, *turns[last + 1 :]]
 
 
-def as_text(value: Any) -> Any:
+def as_text(value: Any, with_video: bool = False) -> Any:
     """A field's value, in which a quoted image marker stays text."""
     if isinstance(value, list):
-        return list(map(as_text, value))
-    return escape(value) if isinstance(value, str) else value
+        return [as_text(item, with_video) for item in value]
+    return escape(value, with_video) if isinstance(value, str) else value
 
 
 def _text_of(part: Any) -> str | None:

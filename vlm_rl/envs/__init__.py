@@ -1,6 +1,6 @@
 """Tasks and their rewards. Envs speak messages and images, and know nothing of models."""
 
 from vlm_rl.envs.base import BaseEnv
-from vlm_rl.types import Message, Reply, Task, Transition
+from vlm_rl.types import Message, Reply, Task, Transition, Video
 
-__all__ = ["BaseEnv", "Message", "Reply", "Task", "Transition"]
+__all__ = ["BaseEnv", "Message", "Reply", "Task", "Transition", "Video"]

@@ -10,7 +10,7 @@ from PIL import Image
 from vlm_rl.envs.judge import Judge
 from vlm_rl.envs.rewards import GroundTruths, Rewards, RewardsConfig
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.types import Group, Message, Metrics, Observation, Reply, Row, Task, Transition
+from vlm_rl.types import Group, Message, Metrics, Observation, Reply, Row, Task, Transition, Video
 
 _NO_REWARD = "the env has no reward: give a part a weight, or add +env.rewards.NAME._target_=file.py:function"
 
@@ -99,13 +99,17 @@ def _as_message(item: Message | Mapping[str, Any]) -> Message:
     return Message(role, tuple(_as_part(part) for part in _as_list(content)))
 
 
-def _as_part(part: Any) -> str | Image.Image:
+def _as_part(part: Any) -> str | Image.Image | Video:
     is_typed = isinstance(part, Mapping)  # as in transformers' chats: {"type": "text", "text": ...}
-    value = part.get("text", part.get("image")) if is_typed else part
+    value = part.get("text", part.get("image", part.get("video"))) if is_typed else part
     if isinstance(value, str) and (not is_typed or "text" in part):
         return value
+    if isinstance(value, Video):
+        return value
     if not isinstance(value, Image.Image):
-        raise UserError(f"an env's observation holds {part!r:.100}: return text, PIL images or messages of them")
+        raise UserError(
+            f"an env's observation holds {part!r:.100}: return text, PIL images, videos or messages of them"
+        )
     # A fault found here costs the episode. Found later, in the model's processor, it would end the run.
     value.load()
     if 0 in value.size:

@@ -17,11 +17,18 @@ from vlm_rl.data.bad_rows import OutageWatch, refusal
 from vlm_rl.envs.base import BaseEnv
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation.constant import ConstantAnswers, last_replies
-from vlm_rl.evaluation.differences import differences, minus, row_scores
+from vlm_rl.evaluation.differences import RowScores, differences, minus, row_scores
 from vlm_rl.evaluation.figures import breakdowns, episodes_of, figures, figures_by, without_images_and_tokens
 from vlm_rl.evaluation.replies import Line, read_replies, replay
 from vlm_rl.evaluation.result import Evaluation
-from vlm_rl.evaluation.shuffled import Shown, choose_donors, image_digest, with_images
+from vlm_rl.evaluation.shuffled import (
+    Shown,
+    choose_donors,
+    image_digest,
+    visual_digests,
+    with_frames_shuffled,
+    with_images,
+)
 from vlm_rl.evaluation.verdict import verdict
 from vlm_rl.tracking.console import Progress, notify
 from vlm_rl.tracking.episodes import Thumbnails, category_of, episode_rows, thumbnails_of
@@ -98,12 +105,15 @@ class Evaluator:
         if self._settings.samples_per_row > 1:
             play = partial(play, group_size=self._settings.samples_per_row)
         shown: dict[int, Shown] = {}
+        with_clips: list[int] = []
 
         def play_batch(indices: Sequence[int]) -> list[Group]:
             tasks = list(filter(None, self._own_tasks(indices)))
             if shuffled_images:
                 own = ((task.row.index, Shown(task.env, tuple(map(image_digest, task.row.images)))) for task in tasks)
                 shown.update(self._peers.concatenate(own))
+                clips = (task.row.index for task in tasks if any(len(one.frames) > 1 for one in task.row.videos))
+                with_clips.extend(self._peers.concatenate(clips))
             return self._play(play, tasks)
 
         evaluation, groups = self._collect("evaluating", play_batch, self._indices)
@@ -113,6 +123,9 @@ class Evaluator:
                 raise UserError(f"every row chosen from {self._dataset.key} is bad: fix the rows named above")
         if shuffled_images and (control := self._play_control(play, shown)):
             evaluation.control, evaluation.results["shuffled_images"] = control, control.results
+        if with_clips:
+            evaluation.frames_control = self._play_frames_control(play, with_clips)
+            evaluation.results["shuffled_frames"] = evaluation.frames_control.results
         return self._judged(evaluation, groups)
 
     def score_replies(self, path: str | Path) -> Evaluation:
@@ -130,7 +143,7 @@ class Evaluator:
 
     def _judged(self, evaluation: Evaluation, groups: Sequence[Group]) -> Evaluation:
         """With what a control does not need: the breakdowns, the comparisons with the controls, and the verdict."""
-        results, own, compared = evaluation.results, evaluation.row_scores(), {}
+        results, own, compared = evaluation.results, evaluation.row_scores(), dict[str, RowScores]()
         clusters = evaluation.clusters
         if by_label := self._peers.all_gather(evaluation.label_figures())[0]:  # it needs the episodes
             results |= by_label | {"intervals": results["intervals"] | by_label["intervals"]}
@@ -138,8 +151,7 @@ class Evaluator:
             results["breakdowns"] = by_field
         for reply, times in last_replies(groups).most_common(1):
             results["commonest_reply"] = {"reply": plain(reply), "share": times / results["episodes"]}
-        if evaluation.control:
-            compared["shuffled_images"] = minus(own, evaluation.control.row_scores())
+        compared |= {name: minus(own, control.row_scores()) for name, control in evaluation.controls.items()}
         if best := self._constants.best([group for group in groups if rewards_of(group.episodes)]):
             constant = figures(self._envs, best.groups, clusters)
             results["constant_answer"] = constant | {"reply": best.reply, "tried": best.tried}
@@ -253,6 +265,16 @@ class Evaluator:
         control.results["unchanged_rows"] = len(shown) - len(donors)
         return control
 
+    def _play_frames_control(self, play: Play, indices: Sequence[int]) -> Evaluation:
+        def shuffled(task: Task) -> Task:
+            seed = derive_seed(self._seed, "shuffled frames", task.row.index)
+            return replace(task, row=with_frames_shuffled(task.row, seed))
+
+        def play_batch(batch: Sequence[int]) -> list[Group]:
+            return self._play(play, [shuffled(task) for task in self._own_tasks(batch) if task])
+
+        return self._collect("with frames shuffled", play_batch, indices)[0]
+
     def _with_images_of(self, donor: Row, task: Task) -> Task:
         own = task.row.images
         lent = list(islice(cycle(donor.images), len(own)))
@@ -285,7 +307,7 @@ class Evaluator:
 
 def _digests_of(group: Group) -> Sequence[Hashable]:
     """A stored reply has no prompt of a model's, whose images have digests already."""
-    return [image.digest for image in group.prompt.images] or list(map(image_digest, group.task.row.images))
+    return [image.digest for image in group.prompt.images] or visual_digests(group.task.row)
 
 
 def _check_fields(dataset: Dataset, fields: Sequence[str], peers: Peers) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from vlm_rl.data.images import load_image
-from vlm_rl.data.prompts import MARKER, build_messages
+from vlm_rl.data.prompts import MARKER, VIDEO_MARKER, build_messages
 from vlm_rl.envs.base import BaseEnv, as_observation
 from vlm_rl.envs.stepping import step_env
 from vlm_rl.errors import BadRow, UserError
@@ -45,7 +45,11 @@ def own_task(settings: SampleSettings, envs: dict[str, BaseEnv], dataset: Datase
     first = None if dataset is None else dataset.row(0, pixels=False)
     if settings.prompt is None and first is None:
         raise UserError("""there is no data to take a prompt from: add 'sample.prompt="What is this?"'""")
-    prompt = text_of(first.messages).replace(MARKER, "") if first and settings.prompt is None else settings.prompt
+    prompt = (
+        text_of(first.messages).replace(MARKER, "").replace(VIDEO_MARKER, "")
+        if first and settings.prompt is None
+        else settings.prompt
+    )
     try:
         messages = build_messages(prompt, settings.image, _load)
     except BadRow as error:

@@ -28,6 +28,12 @@ class Evaluation:
     control: "Evaluation | None" = None  # the same rows with their images shuffled
     others: dict[str, "Evaluation"] = field(default_factory=dict)  # of `data.val_sets`
     clusters: Clusters = field(default_factory=dict)
+    frames_control: "Evaluation | None" = None  # the rows that have video, with its frames shuffled
+
+    @property
+    def controls(self) -> dict[str, "Evaluation"]:
+        played = {"shuffled_images": self.control, "shuffled_frames": self.frames_control}
+        return {name: control for name, control in played.items() if control}
 
     def row_scores(self) -> RowScores:
         return row_scores(self.episodes.read(COLUMNS))
@@ -47,7 +53,9 @@ class Evaluation:
         if self.control:
             blind = renumbered(_stored(folder, f"{stored_as}_shuffled_images"), numbers)
             blind_gain = minus(self.control.row_scores(), row_scores(blind))
-        gains = differences(self.clusters, baseline=gain, gain_from_images=minus(gain, blind_gain))
+        unordered = minus(self.frames_control.row_scores(), row_scores(before)) if self.frames_control else {}
+        from_images = minus(gain, blind_gain)
+        gains = differences(self.clusters, baseline=gain, gain_from_images=from_images, gain_without_order=unordered)
         self.results["differences"] = self.results.get("differences", {}) | gains
         answers = answers_of(own), answers_of(before)
         self._add_label_controls(*answers)

@@ -1,4 +1,4 @@
-"""The control: which row lends its images to which."""
+"""The controls: which row lends its images to which, and a clip's frames out of order."""
 
 import hashlib
 import random
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from PIL.Image import Image
 
-from vlm_rl.types import Row, replace_images
+from vlm_rl.types import Row, Video, replace_images, visuals_in
 
 DONORS_TRIED = 16
 
@@ -26,6 +26,24 @@ def image_digest(image: Image) -> bytes:
 
 def with_images(row: Row, images: Iterable[Image]) -> Row:
     return replace(row, messages=replace_images(row.messages, images))
+
+
+def with_frames_shuffled(row: Row, seed: int) -> Row:
+    """Each clip's frames in another order, under the same times."""
+    dice, images = random.Random(seed), list[Image]()
+    for part in visuals_in(row.messages):
+        own = part.frames if isinstance(part, Video) else (part,)
+        order = list(range(len(own)))
+        while len(own) > 1 and order == sorted(order):
+            dice.shuffle(order)
+        images += (own[place] for place in order)
+    return with_images(row, images)
+
+
+def visual_digests(row: Row) -> list[Hashable]:
+    """One for each image or clip."""
+    parts = visuals_in(row.messages)
+    return [tuple(map(image_digest, part.frames if isinstance(part, Video) else [part])) for part in parts]
 
 
 def choose_donors(shown: Mapping[int, Shown], seed: int) -> dict[int, int]:

@@ -15,7 +15,8 @@ _Finding = tuple[str, str, str]  # check, level, text
 
 def verdict(results: Record, baseline: Record | None = None) -> list[Record]:
     seeing = list(_seeing(results))
-    of_reward = [*_gain(results, baseline), *seeing, *_images(results, seeing), *_constant_answer(results)]
+    of_reward = [*_gain(results, baseline), *seeing, *_images(results, seeing), *_frames(results)]
+    of_reward += _constant_answer(results)
     findings = [
         *_teacher(results, baseline),
         *([] if f"reward/{NO_REWARD}" in results else of_reward),
@@ -113,6 +114,21 @@ def _images(results: Record, seeing: Sequence[_Finding]) -> Iterator[_Finding]:
         elif not _is_above(own):
             doubt = f"The gain may not depend on the image, which the baseline read too: {parts} {_evidence(own)}."
             yield "gain_from_images", "warning", doubt
+
+
+def _frames(results: Record) -> Iterator[_Finding]:
+    gaps = results.get("differences", {})
+    if not (gap := gaps.get("shuffled_frames", {}).get("reward")):
+        return
+    facts = (
+        f"with each clip's frames shuffled the reward is {results['shuffled_frames']['reward']:.3f} {_evidence(gap)}"
+    )
+    if left := gaps.get("gain_without_order", {}).get("reward"):
+        facts += f", which is {left['mean']:+.3f} beside the baseline's"
+    if _is_above(gap):
+        yield "frames", "good", f"The model reads the order of the frames: {facts}."
+    else:
+        yield "frames", "warning", f"The score may not depend on the order of the frames: {facts}."
 
 
 def _constant_answer(results: Record) -> Iterator[_Finding]:

@@ -117,6 +117,8 @@ def build_backend(loader: ModelLoader, settings: Settings, needs: Needs) -> Back
 
 
 def task_check(tasks: Tasks, loader: ModelLoader, training: bool = False) -> TaskCheck:
+    """From here on, the data's videos are sampled as this model wants them."""
+    tasks.videos.plan = loader.family.plan_video
     return tasks.check(loader.family.count_tokens, loader.family.context_length, training)
 
 
@@ -124,6 +126,10 @@ def checked_sampler(
     settings: Settings, tasks: Tasks, dataset: Dataset, loader: ModelLoader, peers: Peers = ALONE
 ) -> TaskSampler:
     """A sampler whose data set has passed the check of a sample of its rows."""
+    if settings.rollout.name == "sglang":
+        from vlm_rl.rollout.sglang.generation import check_family
+
+        check_family(loader.family, dataset.has_video)
     training = dataset.key == "data.train"
     data = settings.data if training else replace(settings.data, balance_by=None)
     router = Router(dataset, tasks.routes, allow_empty=not training)

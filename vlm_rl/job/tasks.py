@@ -12,6 +12,7 @@ from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Route, Router
 from vlm_rl.data.sampler import EnvFault
 from vlm_rl.data.sources import DRAWN
+from vlm_rl.data.videos import VideoReader
 from vlm_rl.envs.base import BaseEnv
 from vlm_rl.envs.options import require_number
 from vlm_rl.envs.rewards import NO_REWARD
@@ -118,9 +119,10 @@ class TaskCheck:
         if (characters := len(text_of(messages))) > _LONGEST_TOKEN * limit:  # counting would take long
             raise BadRow(f"its prompt has {characters:,} characters, and the limit is {limit} tokens: shorten it")
         if (length := self.count_tokens(messages)) > limit:
+            lower = "model.video.max_frames, .fps or .max_pixels" if task.row.videos else "model.max_pixels"
             raise BadRow(
                 f"its prompt has {length} tokens, images included, and the limit is {limit}: "
-                "lower model.max_pixels, or raise data.max_prompt_tokens (and sampling.max_episode_tokens, if set)"
+                f"lower {lower}, or raise data.max_prompt_tokens (and sampling.max_episode_tokens, if set)"
             )
         return length
 
@@ -141,6 +143,7 @@ class Tasks:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         remember_secrets(asdict(settings))
+        self.videos = VideoReader(settings.model.video)
         self._fingerprints: dict[Dataset, str] = {}  # taking one reads from every file
         self.envs, self.routes = build_envs(settings.env if settings.algorithm.reads_rewards else _unpaid(settings.env))
         if settings.curriculum.name == "geospot" and not any("geospot" in name for name in self.envs):
@@ -155,7 +158,7 @@ class Tasks:
         if not source:
             fix = ", or eval.num_episodes=0 to train without evaluation" if split == "val" else ""
             raise UserError(f"{key} is not set: give {key}=FILE.parquet{fix}, or choose a +recipe (--help lists them)")
-        dataset = Dataset(source, self._settings.data, key)
+        dataset = Dataset(source, self._settings.data, key, self.videos)
         train = self._settings.data.train
         if dataset.synthetic and train and DRAWN not in str(train):
             log.warning("data.train is your own, but data.val is still the built-in synthetic set: set data.val too")
@@ -179,7 +182,7 @@ class Tasks:
         for name, source in self._settings.data.val_sets.items():
             if not re.fullmatch(r"[\w-]+", name):
                 raise UserError(f"data.val_sets.{name}: its name goes into file names, so use letters, digits, _ and -")
-            sets[name] = dataset = Dataset(source, self._settings.data, f"data.val_sets.{name}")
+            sets[name] = dataset = Dataset(source, self._settings.data, f"data.val_sets.{name}", self.videos)
             self._check_layout(dataset, Router(dataset, self.routes, allow_empty=True))
             _announce(dataset, dataset.name)
         return sets
@@ -199,7 +202,7 @@ class Tasks:
                 )
         if data.prompt_template and isinstance(row := dataset.row_or_fault(0, pixels=False), Row):
             state, messages = reset_env(self.envs[router.env_of(0)], Task(row, router.env_of(0)))
-            words = text_of(row.messages[-1:]).replace("<image>", " ").split()
+            words = text_of(row.messages[-1:]).replace("<image>", " ").replace("<video>", " ").split()
             if not isinstance(state, FailedReset) and not all(word in text_of(messages) for word in words):
                 raise UserError(
                     "data.prompt_template would be ignored, because the env writes its own prompt: remove it, "

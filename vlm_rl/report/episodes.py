@@ -123,6 +123,7 @@ def _held_out_cards(run: Run, linked: Collection[int]) -> tuple[list[Record], li
     sides.append((run.titles[main], run.evaluation_file(main), same))
     if main == "model":
         sides.append(("With another row's images", run.evaluation_file("model", "shuffled_images"), same))
+        sides.append(("With the frames shuffled", run.evaluation_file("model", "shuffled_frames"), same))
     found = {}
     for title, path, numbers in sides if rows else ():
         groups = read_groups(path, "index", {numbers.get(index) for index in indices}, _COLUMNS)

@@ -50,6 +50,7 @@ def sides_of(run: Run) -> list[Side]:
         Side("baseline", titles["baseline"], baseline),
         Side("model", titles["model"], model),
         Side("shuffled", f"{titles['model']}, images shuffled", model.get("shuffled_images", {})),
+        Side("shuffled", f"{titles['model']}, frames shuffled", model.get("shuffled_frames", {})),
         Side("constant", "Best constant answer", model.get("constant_answer") or baseline.get("constant_answer", {})),
         Side("relabelled", f"{titles['baseline']}, relabelled", model.get("relabelled_baseline", {})),
     ]

@@ -77,23 +77,28 @@ def _trial(code: Code, overrides: Sequence[str]) -> Iterator[tuple[Settings, str
 
     if isinstance(overrides, str):
         raise UserError(f"overrides are a list: write {overrides.split()}")
-    with tempfile.TemporaryDirectory() as scratch, patch.object(sys.modules[__name__], "tried", code, create=True):
+    with tempfile.TemporaryDirectory() as scratch, named(code) as name:
         settings, trial = compose([*_SMALL.split(), "data.shuffle=false", *overrides]), Trial()
         settings.output_dir = scratch
         if not any(item.startswith(("model.path=", "model=")) for item in overrides):
             settings.model.path = str(write_tiny_model("qwen2_5_vl", Path(scratch, "model")))
-        yield settings, _name_of(code), trial
+        yield settings, str(name), trial
         if settings.env == {"_target_": "vlm_rl.envs.BaseEnv"}:
             settings.env["rewards"] = {"arbitrary": {"_target_": f"{__name__}.arbitrary_reward"}}
         _run(settings, trial)
 
 
-def _name_of(code: Code) -> str:
-    """Its own, if it has one by which a worker process could find it."""
-    if isinstance(code, str):
-        return code
+@contextmanager
+def named(code: Code | None) -> Iterator[str | None]:
+    """A name for the config: its own, if it has one by which a worker process could find it."""
     module, name = getattr(code, "__module__", ""), getattr(code, "__name__", "")
-    return f"{module}.{name}" if getattr(sys.modules.get(module), name, None) is code else f"{__name__}.tried"
+    if code is None or isinstance(code, str):
+        yield code
+    elif getattr(sys.modules.get(module), name, None) is code:
+        yield f"{module}.{name}"
+    else:
+        with patch.object(sys.modules[__name__], "tried", code, create=True):
+            yield f"{__name__}.tried"
 
 
 def _run(settings: Settings, trial: Trial) -> None:

@@ -79,8 +79,9 @@ def results_table(results: Mapping[str, Mapping[str, Any]], headings: Mapping[st
     """eval.json's main figures, then the model's verdict. `headings` gives the columns' order and names."""
     columns = {heading: _cells(results[name]) for name, heading in headings.items() if name in results}
     for name, heading in headings.items():
-        if control := results.get(name, {}).get("shuffled_images"):
-            columns[f"{heading}, images shuffled"] = _cells(control)
+        for what in ("images", "frames"):
+            if control := results.get(name, {}).get(f"shuffled_{what}"):
+                columns[f"{heading}, {what} shuffled"] = _cells(control)
     model = results.get("model", {})
     if "constant_answer" in model:
         columns["constant answer"] = _cells(model["constant_answer"])

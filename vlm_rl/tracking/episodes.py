@@ -6,17 +6,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
 from vlm_rl.tracking.files import Record, plain, to_json
 from vlm_rl.tracking.metrics import PART_PREFIX, images_seen, info_numbers, is_scripted, reward_of
 from vlm_rl.tracking.provenance import RUN_FORMAT
-from vlm_rl.types import Episode, Group
+from vlm_rl.types import Episode, Group, PromptFrames
 from vlm_rl.utils.disk import replacing
 from vlm_rl.utils.secrets import without_known_secrets
 
 THUMBNAIL_SIDE = 256
+FRAME_SIDE = 160
 
 _TOKENS, _TEXTS = pa.list_(pa.int32()), pa.list_(pa.string())
 SCHEMA = pa.schema(
@@ -168,11 +171,13 @@ def _episode_columns(episode: Episode) -> Record:
 
 def thumbnails_of(groups: Iterable[Group]) -> dict[str, bytes]:
     """Small JPEGs, by digest, of every image that the model saw. An env's crops exist nowhere else."""
-    images = {image.digest: image.image for group in groups for image in images_seen(group)}
+    images = {image.digest: image for group in groups for image in images_seen(group)}
     thumbnails = {}
     for digest, image in images.items():
-        small, jpeg = image.convert("RGB"), io.BytesIO()
-        small.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+        small, jpeg = image.image.convert("RGB"), io.BytesIO()
+        small.thumbnail((FRAME_SIDE if isinstance(image, PromptFrames) else THUMBNAIL_SIDE,) * 2)
+        if others := image.others if isinstance(image, PromptFrames) else ():  # frames of one block, side by side
+            small = Image.fromarray(np.hstack([np.asarray(frame.resize(small.size)) for frame in (small, *others)]))
         small.save(jpeg, "JPEG")
         thumbnails[digest] = jpeg.getvalue()
     return thumbnails

@@ -32,12 +32,12 @@ def write_episodes(
     _write_thumbnails_of(shown, evaluation, folder)
     for set_name, other in evaluation.others.items():
         write_episodes(folder, step, f"{name}_set_{set_name}", other, baseline=f"baseline_set_{set_name}")
-    control = step_file(stored, step, f"{name}_shuffled_images")
-    if evaluation.control:
-        evaluation.control.episodes.write(control, step)
-        _write_thumbnails_of(shown, evaluation.control, folder)
-    else:
-        control.unlink(missing_ok=True)
+    for kind in ("shuffled_images", "shuffled_frames"):
+        if control := evaluation.controls.get(kind):
+            control.episodes.write(step_file(stored, step, name, kind), step)
+            _write_thumbnails_of(shown, control, folder)
+        else:
+            step_file(stored, step, name, kind).unlink(missing_ok=True)
 
 
 def _write_thumbnails_of(rows: Collection[int], evaluation: Evaluation, folder: Path) -> None:

@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, groupby, islice, zip_longest
 from statistics import fmean
 
 from scipy.cluster.hierarchy import DisjointSet
 
 from vlm_rl.tracking.files import Record
+from vlm_rl.types import FRAME_PREFIX
 
 ROW_COLUMNS = ["index", "prompt", "ground_truth", "image_digests", "reward"]
 SHOWN_ROWS = 200
@@ -39,7 +40,9 @@ def clusters_of(images: Mapping[int, Sequence[Hashable]]) -> Clusters:
     """Rows that share an image are one cluster. An image that every row has, such as a legend, joins none."""
     rows_with = defaultdict(list)
     for index, own in images.items():
-        for image in set(own):
+        # A clip counts whole: a frame alone, such as a black one, makes no two clips alike.
+        runs = groupby(own, lambda digest: str(digest).startswith(FRAME_PREFIX))
+        for image in {one for is_clip, run in runs for one in ([tuple(run)] if is_clip else run)}:
             rows_with[image].append(index)
     joined = DisjointSet(images)
     for first, *others in rows_with.values():

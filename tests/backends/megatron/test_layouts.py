@@ -46,6 +46,12 @@ TRAININGS = {
     ),
     "grpo_idle": ("idefics3", {}, f"{GRPO} {VISION} trainer.groups_per_batch=1"),
     "grpo_moe": ("qwen3_vl_moe", {"num_hidden_layers": 2}, f"{GRPO} {UNEVEN}"),
+    "grpo_internvl": ("internvl", {}, f"{GRPO} {VISION}"),
+    "grpo_video": (
+        "qwen2_5_vl",
+        {},
+        f"{GRPO} {VISION} model.video.max_pixels=4000 data.train='drawn://video/train?rows=4'",
+    ),
 }
 TP, PP, EP = (f"backend.{kind}_parallel=2" for kind in ("tensor", "pipeline", "expert"))
 LAYOUTS = {
@@ -65,6 +71,8 @@ CASES = [
     ("grpo_some_adapters", "tp_whole_sequence"),
     ("ppo_warm_ups", "pp"),
     ("grpo_moe", "pp"),
+    ("grpo_internvl", "tp"),
+    ("grpo_video", "pp"),
     ("ppo", "dp"),
     ("grpo_idle", "dp"),
     ("ppo_moe", "ep"),

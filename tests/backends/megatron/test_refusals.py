@@ -18,6 +18,8 @@ from vlm_rl.backends.megatron.on_cpu import running_on
     ("folder", "layout", "message"),
     [
         (("llava", {}), {}, "plain-path model: set backend=fsdp"),
+        (("qwen3_5", {}), {}, "has recurrent layers: set backend=fsdp"),
+        (("gemma3", {}), {}, "full causal attention: set backend=fsdp"),
         (("idefics3", {"attention_bias": True}), {}, "has attention_bias: set backend=fsdp"),
         (("qwen2_vl", {}), {"tensor_parallel": 4}, "tensor_parallel=4 .* 2 KV heads .* choose from 1, 2$"),
         (("qwen2_vl", {}), {"pipeline_parallel": 3}, "pipeline_parallel=3 is more than .* 2 layers"),

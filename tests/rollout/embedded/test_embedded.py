@@ -239,7 +239,7 @@ def test_tokens_are_drawn_with_the_stated_probabilities(options, expected):
     assert (shares == 0).tolist() == [share == 0 for share in expected]
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "idefics3", "gemma3", "llava"])
 def test_placeholders_and_ids_past_the_tokenizer_are_never_sampled(tiny, family):
     policy = load_policy(tiny(family))
     banned = [*policy.family.placeholder_ids, len(policy.bias) - 1]

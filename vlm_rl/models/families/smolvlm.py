@@ -114,7 +114,11 @@ class SmolVLM2(SmolVLM):
     def __init__(self, files: ModelFiles) -> None:
         super().__init__(files)
         self.chat.video_part = {"type": "text", "text": _BOUNDARY}  # the stored template drops a video's part
-        self._sampling = {"fps": 1, "max_frames": 64} | dict(files.video_config.get("video_sampling") or {})
+        self._sampling: dict[str, Any] = {
+            "fps": 1,
+            "max_frames": 64,
+            **(files.video_config.get("video_sampling") or {}),
+        }
 
     def plan_video(self, info: VideoInfo) -> FramePlan:
         """As its video processor chooses, which needs torchvision."""
@@ -137,8 +141,8 @@ class SmolVLM2(SmolVLM):
 
     def _fitted(self, size: tuple[int, int]) -> tuple[int, int]:
         """Frames are resized twice: to this, and then to a square."""
-        (width, height), longest = size, self._sampling.get("video_size", {}).get("longest_edge")
-        longest = longest or self.image_processor.max_image_size["longest_edge"]
+        (width, height), limit = size, self.files.video_config.get("size") or self._sampling.get("video_size")
+        longest = (limit or self.image_processor.max_image_size)["longest_edge"]
         if max(size) == longest and min(size) % 2 == 0:
             return size
         shortest = int(longest / (width / height) if width >= height else longest * (width / height))

@@ -2,6 +2,7 @@
 // The episode browser. The filters live in the address, so that Back and reloading bring them and their results.
 
 const CARDS_AT_ONCE = 10;
+const FRAME_MILLISECONDS = 600;
 const STOPS = { length: "cut off: reply too long", context: "cut off: context full", turns: "cut off: too many turns" };
 
 const div = (className, ...children) => element("div", { className }, ...children);
@@ -13,18 +14,35 @@ const figure = (value) => value?.toFixed(3) ?? "–";
 const image = (digest) =>
   element("img", { src: `data:image/jpeg;base64,${data.browser.images[digest]}`, alt: "What the model was shown" });
 
-function enlarge(digest) {
+const isKept = (digest) => Object.hasOwn(data.browser.images, digest);
+const isFrame = (digest) => digest?.startsWith("frame-");
+
+/** An image, or a clip's frames in turn. */
+function enlarge(digests) {
   const dialog = document.getElementById("enlarged");
-  dialog.replaceChildren(image(digest));
+  let place = 0;
+  function next() {
+    const count = digests.length > 1 && div("count", `${place + 1} of ${digests.length}`);
+    dialog.replaceChildren(...[image(digests[place]), count].filter(Boolean));
+    place = (place + 1) % digests.length;
+  }
+  const timer = digests.length > 1 && setInterval(next, FRAME_MILLISECONDS);
+  next();
   dialog.onclick = () => dialog.close();
+  dialog.onclose = () => clearInterval(timer);
   dialog.showModal();
 }
 
 function pictures(digests) {
-  const picture = (digest) => Object.hasOwn(data.browser.images, digest)
-    ? element("button", { type: "button", title: "Enlarge", onclick: () => enlarge(digest) }, image(digest))
-    : div("missing", "image not kept");
-  return div("images", ...digests.map(picture));
+  const visuals = []; // an image alone, or a run of frames
+  digests.forEach((digest, at) => isFrame(digest) && isFrame(digests[at - 1]) ? visuals.at(-1).push(digest) : visuals.push([digest]));
+  function picture(own) {
+    const isClip = isFrame(own[0]);
+    if (!own.every(isKept)) return div("missing", isClip ? "video not kept" : "image not kept");
+    const properties = { type: "button", className: isClip ? "clip" : "", title: isClip ? "Play" : "Enlarge" };
+    return element("button", { ...properties, onclick: () => enlarge(own) }, ...own.map(image));
+  }
+  return div("images", ...visuals.map(picture));
 }
 
 function turnView(turn, place, turns) {

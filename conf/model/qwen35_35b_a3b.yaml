@@ -1,0 +1,2 @@
+path: Qwen/Qwen3.5-35B-A3B
+max_pixels: 1048576

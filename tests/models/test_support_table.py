@@ -1,0 +1,57 @@
+"""The table in docs/models.md says of each family what the code does."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ask, noise
+from vlm_rl.errors import UserError
+from vlm_rl.models.families.base import FastFamily
+from vlm_rl.models.families.loading import FAST_FAMILIES, load_family
+from vlm_rl.rollout.sglang.generation import check_family
+from vlm_rl.settings import BackendSettings, Settings
+from vlm_rl.types import Video
+
+ROOT = Path(__file__).parents[2]
+HEADINGS, _, *ROWS = (
+    [cell.strip() for cell in line.strip("|").split("|")]
+    for line in re.search(r"^\| family .*?\n\n", (ROOT / "docs/models.md").read_text(), re.M | re.S)[0].split("\n")[:-2]
+)
+TABLE = {name: dict(zip(HEADINGS, row, strict=True)) for row in ROWS for name in re.findall(r"`(\w+)`", row[1])}
+
+
+def answer(function, *arguments):
+    try:
+        function(*arguments)
+    except UserError:
+        return "no"
+    return "yes"
+
+
+def test_every_family_has_a_row():
+    assert TABLE.keys() == {*FAST_FAMILIES, "llava"}
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_a_row_is_true(tiny, name):
+    family, row = load_family(tiny(name)), TABLE[name]
+    video = answer(family.render, ask(Video.of([noise(64, 64)] * 2), "?"))
+    assert row["embedded engine, FSDP"] == ("fast" if isinstance(family, FastFamily) else "plain")
+    assert (row["video"], row["SGLang"]) == (video, answer(check_family, family))
+    assert row["video on SGLang"] == (answer(check_family, family, True) if video == "yes" else "no")
+    assert f'("{name}",' in (ROOT / "tests/test_export.py").read_text() and row["LoRA, trained tower, export"] == "yes"
+    # The weights that have run are those of the laptop recipes.
+    assert (row["real weights"] != "never") == (name in ("idefics3", "smolvlm"))
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_so_is_what_it_says_of_megatron(tiny, name):
+    pytest.importorskip("megatron.core")
+    from vlm_rl.backends.megatron import check_model
+
+    settings = Settings(backend=BackendSettings(name="megatron"))
+    assert TABLE[name]["Megatron"] == answer(check_model, load_family(tiny(name)), settings)
+    assert (f'"{name}",' in (ROOT / "tests/backends/megatron/test_layouts.py").read_text()) == (
+        TABLE[name]["Megatron"] == "yes"
+    )
