@@ -14,6 +14,11 @@ from vlm_rl.utils.paths import shipped_folder
 
 RECIPES = recipes_in(shipped_folder("recipes"))
 STAND_INS = {
+    "Qwen3.5-35B": "qwen3_5_moe",
+    "Qwen3.5": "qwen3_5",
+    "InternVL": "internvl",
+    "gemma-3": "gemma3",
+    "SmolVLM2": "smolvlm",
     "A3B": "qwen3_vl_moe",
     "Qwen2-VL": "qwen2_vl",
     "Qwen2.5-VL": "qwen2_5_vl",

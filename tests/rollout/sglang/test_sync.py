@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from tests.helpers import load_policy
+from tests.multimodal import write_rows
 from tests.rollout.sglang.servers import largest_gap, train_mixed
+from vlm_rl.errors import UserError
 from vlm_rl.rollout.sglang import SglangEngine, transports, weights
 from vlm_rl.rollout.sglang.client import Client
 
@@ -80,3 +82,11 @@ def test_a_server_that_loses_its_weights_asleep_gets_the_frozen_ones_again(tiny,
     monkeypatch.setattr(SglangEngine, "sleep", spoil)
     frozen = ("model.freeze_vision=true", "trainer.total_steps=2")
     assert largest_gap(train_mixed(tiny("qwen3_vl"), tmp_path, *served("qwen3_vl"), *frozen)) < 1e-3
+
+
+def test_smolvlm2s_frames_are_served_as_images(sglang_python, tiny, tmp_path):
+    data = write_rows(tmp_path / "rows.parquet", with_video=True)
+    own = ["rollout=sglang", f"rollout.python={sglang_python}", f"data.train={data}", "trainer.total_steps=2"]
+    assert largest_gap(train_mixed(tiny("smolvlm"), tmp_path / "run", *own, "trainer.groups_per_batch=4")) < 1e-3
+    with pytest.raises(UserError, match="samples and resizes its video again"):
+        train_mixed(tiny("qwen3_vl"), tmp_path / "refused", *own)

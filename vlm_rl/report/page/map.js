@@ -1,7 +1,7 @@
 "use strict";
 // GeoSpot's map. Its units are degrees: x is the longitude, and y the latitude's negative.
 
-const WORLD = { x: -180, y: -85, width: 360, height: 150 };
+const WORLD = { x: -180, y: -90, width: 360, height: 180 };
 const CLOSEST = 3; // degrees across
 
 function drawMap({ layers, land, lakes, borders }) {
