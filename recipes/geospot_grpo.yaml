@@ -11,6 +11,7 @@ trainer:
   sft_steps: ${if_below:8,${trainer.total_steps}}  # teaches the form of an answer; a short trial skips it
   groups_per_batch: 4
 optim:
-  lr: 8e-6
+  lr: 2e-5
+  schedule: linear
 sampling:
   max_new_tokens: 48

@@ -3,7 +3,7 @@ defaults:
   - ppo
   - _self_
 
-group_size: 8
+group_size: 4
 ppo_epochs: 1
 gamma: 1.0
 gae_lambda: 1.0
