@@ -7,7 +7,7 @@ from vlm_rl.envs.drawing import COLORS, SHAPES, Record, canvas, draw_shape, draw
 
 
 def _scene(split: str, scene: int) -> Iterator[Record]:
-    """Four images, and three statements that are each true twice and false twice. A 256M model does not learn these."""
+    """Four images, and three statements that are each true twice and false twice."""
     rng = scene_random("nlvr2", split, scene)
     things = list(product(rng.sample(list(COLORS), 2), rng.sample(SHAPES, 2)))
     images = {thing: canvas() for thing in things}
