@@ -23,7 +23,7 @@ from vlm_rl.settings import SamplingSettings, Settings, VideoSettings
 from vlm_rl.types import Video
 
 FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "smolvlm"]
-# Frames, their rate and their size. The last two are resized, where PIL and torchvision round differently.
+# Frames, their rate and their size. The last two are resized.
 CLIPS = {"short": (27, 7, None), "slow": (50, 3, None), "wide": (700, 10, (610, 250)), "small": (30, 25, (20, 36))}
 EXACT = {"qwen2": (84, 56), "qwen3": (96, 64), "smolv": (32, 32)}
 
@@ -122,10 +122,12 @@ def test_logprobs_and_gradients_equal_plain_transformers_beside_images_and_text(
 
 @pytest.mark.parametrize("case", ["wide", "small"])
 @pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm"])
-def test_a_resized_clip_has_the_processors_tokens_and_is_counted_from_its_header(tiny, processed, family, case):
-    own = load_policy(tiny(family)).family
-    content, inputs = processed[f"{family} {case}"]
+def test_a_resized_clip_equals_plain_transformers_and_is_counted_from_its_header(tiny, processed, family, case):
+    policy, model = load_policy(tiny(family)), AutoModelForImageTextToText.from_pretrained(tiny(family))
+    (content, inputs), own = processed[f"{family} {case}"], policy.family
     assert list(own.render(messages_of(content, own)).token_ids) == inputs["input_ids"][0].tolist()
+    if inputs["input_ids"].shape[1] < 3000:  # the longest take too long
+        assert max(errors_beside_transformers(policy, model, messages_of(content, own), inputs)) < 1e-4
     assert own.count_tokens(messages_of(content, own, pixels=False)) == inputs["input_ids"].shape[1]
 
 

@@ -17,6 +17,7 @@ from vlm_rl.data.video_files import opened
 from vlm_rl.errors import BadRow
 from vlm_rl.settings import VideoSettings
 from vlm_rl.types import FramePlan, Video, VideoInfo
+from vlm_rl.utils.frames import resize_frame
 
 LIST_FPS = 2.0  # of a list of frames that gives none
 SOURCE_KEYS = ("bytes", "frames", "video", "video_url", "url", "path")
@@ -105,7 +106,7 @@ def _video(frames: Iterator[Image.Image] | None, plan: FramePlan, info: VideoInf
     size = min(info.size, plan.size, key=math.prod)
     if frames is None:
         return Video((blank_image(size),) * len(plan.indices), plan.indices, info)
-    return Video(tuple(frame.resize(size, plan.resample) for frame in frames), plan.indices, info)
+    return Video(tuple(resize_frame(frame, size, plan.resample) for frame in frames), plan.indices, info)
 
 
 @contextmanager

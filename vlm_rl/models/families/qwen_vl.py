@@ -17,6 +17,7 @@ from vlm_rl.models.families.base import FastFamily, ModelFiles
 from vlm_rl.models.families.qwen_video import Qwen2Video, Qwen3Video
 from vlm_rl.models.ops.attention import WINDOWED
 from vlm_rl.types import FramePlan, Prompt, PromptFrames, PromptImage, Video, VideoInfo
+from vlm_rl.utils.frames import resize_frame
 
 _MAX_ASPECT_RATIO = 200  # the image processor raises beyond it
 
@@ -31,6 +32,7 @@ class QwenVL(FastFamily):
         config, name_of = files.config, self.chat.tokenizer.convert_ids_to_tokens
         self._video_pad = name_of(config.video_token_id)
         self._block = name_of(config.vision_start_token_id) + "{}" + name_of(config.vision_end_token_id)
+        self.coordinates = "pixels" if config.model_type == "qwen2_5_vl" else "thousandths"
         # From Qwen3 on, each pair of frames is a block of its own, after its time as text.
         self._writes_times = not config.model_type.startswith("qwen2")
         self.video_marker = self._block.format(self._video_pad) if self._writes_times else self._video_pad
@@ -80,8 +82,10 @@ class QwenVL(FastFamily):
 
     def _resized(self, image: PromptImage) -> list[Image]:
         """As the processor would do it, but a second time changes nothing."""
-        own = (image.image, *(image.others if isinstance(image, PromptFrames) else ()))
-        return [one.resize(self.seen_size(image), self.image_processor.resample) for one in own]
+        size, resample = self.seen_size(image), self.image_processor.resample
+        if isinstance(image, PromptFrames):
+            return [resize_frame(frame, size, resample) for frame in (image.image, *image.others)]
+        return [image.image.resize(size, resample)]
 
     def plan_video(self, info: VideoInfo) -> FramePlan:
         indices = tuple(self._video.indices(info))

@@ -17,6 +17,7 @@ from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImag
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.families.base import FastFamily, ModelFiles
 from vlm_rl.types import FramePlan, PromptFrames, PromptImage, Video, VideoInfo
+from vlm_rl.utils.frames import resize_frame
 
 _BOUNDARY = "<fake_token_around_image>"
 _UNSPLIT_PIXELS = 512 * 512
@@ -153,5 +154,6 @@ class SmolVLM2(SmolVLM):
         if not isinstance(image, PromptFrames):
             return super()._tiles(image, **options)
         resample = self.image_processor.resample
-        tile = image.image.resize(self._fitted(image.image.size), resample).resize(self.seen_size(image), resample)
+        fitted = resize_frame(image.image, self._fitted(image.image.size), resample)
+        tile = resize_frame(fitted, self.seen_size(image), resample)
         return self._pixels([tile], do_resize=False, do_image_splitting=False, **options)
