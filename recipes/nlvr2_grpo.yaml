@@ -6,10 +6,10 @@ defaults:
 
 about: Statements about two images with GRPO, sized for a laptop. Its full-size sibling is nlvr2_grpo_qwen3vl_4b.
 trainer:
-  total_steps: 24
-  groups_per_batch: 4
+  total_steps: 16
+  groups_per_batch: 8
 optim:
-  lr: 1e-5
+  lr: 3e-6
   schedule: linear
 sampling:
   max_new_tokens: 4

@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 
 from tests.helpers import train_colours, write_colours
 from vlm_rl.checkpoint.pruning import prune
+from vlm_rl.config import compose
+from vlm_rl.config.stored import with_rows_of, write_settings
 from vlm_rl.errors import UserError
 from vlm_rl.export import export
 from vlm_rl.models import shards
@@ -213,3 +215,9 @@ def test_damaged_weights_are_not_exported(resume, tmp_path):
     with pytest.raises(UserError, match=r"step_2/weights\.safetensors is damaged.*checksum"):
         export(tmp_path / "run", tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+def test_a_run_of_a_recipe_whose_drawn_set_has_changed_keeps_its_own(tmp_path):
+    write_settings(compose(["+recipe=geospot_ppo", "data=geospot_drawn", "trainer.sft_steps=0"]), tmp_path)
+    resumed = with_rows_of(tmp_path, compose(["+recipe=geospot_ppo"]))
+    assert (resumed.data.train, resumed.trainer.sft_steps) == ("drawn://geospot/train?rows=32", 0)
