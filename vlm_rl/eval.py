@@ -40,6 +40,7 @@ def evaluate(settings: Settings) -> float | None:
         tasks = Tasks(settings)
         dataset = tasks.open("val")
         if settings.eval.replies:
+            _introduce_model(settings, tasks)
             model = tasks.evaluator(dataset, TaskCheck(tasks.envs)).score_replies(settings.eval.replies)
             baseline, origin = None, {"replies": settings.eval.replies}
         else:
@@ -51,6 +52,16 @@ def evaluate(settings: Settings) -> float | None:
         if page := refresh(folder):
             print(f"The report is {page}")
     return model.results["reward"]
+
+
+def _introduce_model(settings: Settings, tasks: Tasks) -> None:
+    """To an env that reads replies in the model's own terms. No weights are loaded."""
+    from vlm_rl.envs.model_aware import ModelAwareEnv, introduce
+
+    if any(isinstance(env, ModelAwareEnv) and env.needs_viewer for env in tasks.envs.values()):
+        from vlm_rl.job.build import open_for_sampling
+
+        introduce(tasks.envs.values(), open_for_sampling(settings.model).family)
 
 
 def _evaluate_models(

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Metrics = dict[str, float]
+DRAWING = "_drawing"  # the key of `info` whose boxes and points the report draws on the first image
 
 # What envs see: messages and images.
 
@@ -66,6 +67,10 @@ class Message:
 
 
 Observation = tuple[Message, ...]
+
+# Roles that each model's chat template writes in its own way.
+TOOLS = "tools"  # in an opening: each part is one tool's JSON schema
+TOOL_RESULT = "tool_result"
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +143,7 @@ class Task:
     evaluation: bool = False  # training-only reward terms are left out
     progress: tuple[int, int] = field(default=(0, 0), compare=False)  # in training: steps finished, and in all
     in_group: bool = field(default=False, compare=False)  # rewards that take a whole group wait until it has ended
+    lender: Task | None = field(default=None, compare=False)  # for a control: the task whose episode's images are shown
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,7 +210,7 @@ class Prompt:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    observation: Prompt  # what came between the last reply and this one; empty in the first turn
+    observation: Prompt  # what came since the last reply; in the first turn, what the group does not share
     reply: Reply
     logprobs: tuple[float, ...]  # the sampler's, after temperature and before top-k and top-p; empty if scripted
     reward: float | None

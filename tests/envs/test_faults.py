@@ -134,7 +134,7 @@ def wait_unless_it_hangs(futures, _):
 
 
 def test_a_failed_reset_is_named_before_training_and_later_costs_its_group(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("vlm_rl.envs.stepping.wait", wait_unless_it_hangs)
+    monkeypatch.setattr("vlm_rl.utils.background.wait", wait_unless_it_hangs)
     overrides = [f"env._target_={HERE}.Unreliable", "data.shuffle=false", "eval.num_episodes=8"]
     with pytest.raises(BadRow, match=r"(?s)row 1: Unreliable.reset: ZeroDivisionError.*row 2: .*no answer"):
         train_colours(tiny("qwen2_vl"), tmp_path / "refused", *overrides)

@@ -326,3 +326,17 @@ def test_a_clip_is_one_strip_and_plays_in_order(visit, tmp_path):
     assert (page.locator(".card .clip img").count(), page.locator(".card .images button").count()) == (3, 2)
     page.click(".clip")
     page.wait_for_selector("#enlarged :text('3 of 3')")
+
+
+def test_boxes_and_points_are_drawn_where_they_lie(visit, tmp_path):
+    drawing = {"truth": [["<b>cat</b>", 0.25, 0.5, 0.75, 1.0]], "found": [["cat", 0.5, 0.5]]}
+    folder = write_run(tmp_path / "run", [{}])
+    write_episodes(step_file(folder / "episodes", 1), [episode(info=json.dumps({"_drawing": drawing}))])
+    write_pictures(folder, ["picture0"], side=200)
+    page = visit(refresh(folder))
+    page.locator(".drawing").scroll_into_view_if_needed()
+    picture, box = (page.locator(f".drawing {name}").bounding_box() for name in ("img", "rect.truth"))
+    assert (box["x"] - picture["x"], box["y"] - picture["y"], box["width"]) == pytest.approx((50, 100, 100), abs=5)
+    assert page.locator(".drawing circle.found").count() == 1 and page.locator(".drawing b").count() == 0
+    page.click(".boxes button")
+    assert page.locator("#enlarged rect.truth").is_visible()

@@ -40,7 +40,7 @@ def tasks(count=1):
     return [Task(Row(index, ()), "test", seed=index) for index in range(count)]
 
 
-@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl", "qwen3_5", "idefics3", "gemma3", "llava"])
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl", "qwen3_5", "idefics3", "gemma3"])
 def test_scripted_turns_have_the_templates_tokens_and_loss_on_the_replies_alone(tiny, name):
     policy = load_policy(tiny(name))
     [group] = rollout_for(policy).demonstrate(tasks())
@@ -151,3 +151,20 @@ def test_a_demonstration_is_asked_for_once_and_its_failure_costs_that_episode_al
     groups = rollout_for(load_policy(tiny("qwen2_vl")), AsksATeacher()).demonstrate(tasks(3))
     assert [group.episodes[0].reward for group in groups] == [0.75, None, 0.75] and asked == [0, 1, 2]
     assert "AsksATeacher.demonstrate: ConnectionError" in groups[1].episodes[0].info["error"]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "idefics3", "internvl"])
+@pytest.mark.parametrize("rank", [0, 4])
+def test_short_observations_that_are_read_as_rows_equal_plain_transformers(tiny, name, rank):
+    class Talks(ThreeTurns):
+        def step(self, turn, reply):
+            return turn + 1, "On." * (1 + reply.token_ids[0] % 3), 0.0, turn == 3, {}
+
+    policy, reference = load_policy(tiny(name), rank=rank, random_adapters=False), Reference(tiny(name))
+    rollout = rollout_for(policy, Talks(), max_new_tokens=5)
+    policy.family.stop_ids = frozenset(range(policy.family.chat.vocab_size))  # a reply at its limit ends its turn
+    [group] = rollout.play(tasks(), 2)
+    for episode in group.episodes:
+        log_p = reference.log_softmax(OPENING, (group.prompt + episode.branch).token_ids)
+        expected = log_p[[len(group.prompt) + n - 1 for n in sampled_offsets(episode)], episode.reply_token_ids]
+        assert len(episode.turns) == 4 and episode.logprobs == pytest.approx(expected.tolist(), abs=1e-4)

@@ -33,6 +33,19 @@ def reinforce_plus_plus(rewards: Tensor, group: Group, gamma: float = 1.0) -> li
     return [advantages.gae(own, torch.zeros_like(own), gamma, gae_lambda=1.0) for own in by_token]
 
 
+def turn_norm(rewards: Tensor, group: Group, turn_gamma: float = 1.0) -> list[Tensor]:
+    """Each turn's return, standardised among the group's at that turn. An episode that has ended has a return of 0."""
+    returns = rewards.new_zeros(len(rewards), max((len(episode.turns) for episode in group.episodes), default=0) + 1)
+    for own, episode, total in zip(returns, group.episodes, rewards, strict=True):
+        own[: len(episode.turns)] = rewards.new_tensor([turn.reward or 0.0 for turn in episode.turns])
+        own[len(episode.turns) - 1] += total - own.sum()  # penalties belong to the last turn
+    for turn in reversed(range(returns.shape[1] - 1)):
+        returns[:, turn] += turn_gamma * returns[:, turn + 1]
+    by_turn = torch.stack([advantages.standardize(column) for column in returns.T], dim=1)
+    lengths = ([len(turn.reply.token_ids) for turn in episode.turns] for episode in group.episodes)
+    return [own[: len(each)].repeat_interleave(torch.tensor(each)) for own, each in zip(by_turn, lengths, strict=True)]
+
+
 def gdpo(rewards: Tensor, group: Group) -> Tensor:
     """Liu et al. 2026: each reward part is standardised on its own, and then weighted. The batch is then whitened."""
     total, rest = torch.zeros_like(rewards), rewards

@@ -36,6 +36,7 @@ ADVANTAGES: dict[str, Callable[..., Any]] = {
     "group": estimators.group_mean,
     "leave_one_out": estimators.leave_one_out,
     "reinforce_plus_plus": estimators.reinforce_plus_plus,
+    "turn_norm": estimators.turn_norm,
     "gdpo": estimators.gdpo,
     "zero": estimators.zero,
     "none": estimators.one,

@@ -9,6 +9,7 @@ from PIL.Image import Image
 from vlm_rl.algorithms.batch import GroupScores
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.families.base import ModelFamily, digest_of
+from vlm_rl.models.openings import shared_opening
 from vlm_rl.settings.algorithm import ViewSettings
 from vlm_rl.types import Episode, Group, Observation, Prompt, images_in, replace_images
 from vlm_rl.utils.collectives import shared_errors
@@ -57,10 +58,20 @@ class View:
                 replace(turn, observation=render(turn.messages, last.reply.token_ids[-1]))
                 for last, turn in zip(episode.turns, episode.turns[1:], strict=False)
             ]
-            return Episode([*episode.turns[:1], *later])
+            # Where episodes open unalike, the group has no messages, and each first turn has a whole opening.
+            first = [
+                replace(one, observation=render(one.messages)) if one.messages else one for one in episode.turns[:1]
+            ]
+            return Episode([*first, *later])
 
         try:
-            return Group(group.task, render(group.messages), list(map(viewed, group.episodes)))
+            episodes = list(map(viewed, group.episodes))
+            if group.messages or not episodes:
+                return Group(group.task, render(group.messages), episodes)
+            shared = shared_opening([one.turns[0].observation for one in episodes], family.placeholder_ids)
+            for turns in (one.turns for one in episodes):
+                turns[0] = replace(turns[0], observation=turns[0].observation.after(shared))
+            return Group(group.task, shared, episodes)
         except BadRow as error:
             raise UserError(f"algorithm.views.{self.name} cannot show row {group.task.row.index}: {error}") from None
 

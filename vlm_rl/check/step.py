@@ -4,16 +4,16 @@ import logging
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
-from typing import Any
 
 import torch
 
 from vlm_rl.backends.backend import Backend
 from vlm_rl.check.hardware import host_memory, size_of
 from vlm_rl.envs.base import BaseEnv
+from vlm_rl.envs.per_episode import for_episode
 from vlm_rl.errors import BadRow
 from vlm_rl.job.allocator import peak_host_bytes
 from vlm_rl.job.build import build_trainer, open_model
@@ -31,36 +31,33 @@ from vlm_rl.utils.timing import Stopwatch
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class _State:
-    own: Any  # the env's
-    script: Sequence[str]  # what is left of its ideal replies
-    observation: Observation = ()  # the latest after a reply
-
-
 class _Longest(BaseEnv):
     """Shows what `env` shows an ideal episode. If that has several turns, the last repeats up to the limit."""
 
     def __init__(self, env: BaseEnv) -> None:
         self._env, self.call_timeout = env, env.call_timeout
 
-    def reset(self, task: Task) -> tuple[_State, Observation]:
-        state, observation = self._env.reset(task)
+    def reset(self, task: Task) -> tuple[list[Observation], Observation]:
+        """The state is what follows each reply."""
         try:
             script = self.demonstrate(task)[:-1]  # the last reply would only be scored
         except BadRow:
             script = [""] * (type(self._env).step is not BaseEnv.step)
-        return _State(state, script), observation
+        with for_episode(self._env) as env:
+            (state, opening), later = env.reset(task), []
+            for text in script:
+                state, observation, _, done, _ = env.step(state, Reply(text))
+                if done:
+                    break
+                later.append(observation)
+        return later, opening
 
     def demonstrate(self, task: Task) -> Sequence[str]:
         return self._env.demonstrate(task)
 
-    def step(self, state: _State, reply: Reply) -> Transition:
-        if state.script:
-            own, observation, _, done, _ = self._env.step(state.own, Reply(state.script[0]))
-            state = replace(state, script=()) if done else _State(own, state.script[1:], observation)
+    def step(self, state: list[Observation], reply: Reply) -> Transition:
         reward = derive_seed(0, *reply.token_ids) % 1000 / 1000  # never tied, so no group is skipped
-        return Transition(state, state.observation, reward, not state.observation, {})
+        return Transition(state[1:] or state, state[0] if state else (), reward, not state, {})
 
 
 class _Unstopped(Rollout):

@@ -16,7 +16,7 @@ from vlm_rl.data.router import Router
 from vlm_rl.data.sampler import TaskSampler
 from vlm_rl.envs.rewards import NO_REWARD
 from vlm_rl.errors import BadRow
-from vlm_rl.job.build import check_stages, task_check
+from vlm_rl.job.build import check_stages, check_states, task_check
 from vlm_rl.job.first_prompt import describe_prompt
 from vlm_rl.job.tasks import Tasks
 from vlm_rl.models.loading import ModelLoader
@@ -37,6 +37,7 @@ class Survey:
         self._router = Router(dataset, tasks.routes, allow_empty=not self._training)
         if self._training:
             check_stages(settings, TaskSampler(dataset, tasks.routes, settings.data, settings.seed, self._check))
+            check_states(settings, tasks, dataset)
         # The default of data.check_rows is for the quick check that starts a run.
         is_default = settings.data.check_rows == DataSettings().check_rows
         self._indexes = dataset.spread(-1 if is_default else settings.data.check_rows)

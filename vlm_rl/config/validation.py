@@ -59,6 +59,11 @@ def validate(settings: Settings) -> None:
             settings.algorithm.mini_batches > settings.trainer.groups_per_batch,
             "a mini-batch is whole groups: lower algorithm.mini_batches, or raise trainer.groups_per_batch",
         ),
+        (
+            settings.rollout.name == "sglang" and len(settings.sampling.stop) > 32,
+            "SGLang takes at most 32 strings in sampling.stop: remove some",
+        ),
+        ("" in settings.sampling.stop, "sampling.stop holds an empty string, which would end every reply: remove it"),
     )
 
 

@@ -1,20 +1,17 @@
 """Calling an env that may be a user's own, so that a fault or a hang costs one episode."""
 
-import ctypes
 import logging
 import math
-import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
 from dataclasses import dataclass, replace
-from threading import Thread, current_thread
 from typing import Any, TypeVar
 
 from vlm_rl.envs.base import BaseEnv, as_observation
+from vlm_rl.envs.per_episode import name_of
 from vlm_rl.errors import UserError
 from vlm_rl.types import Group, Message, Observation, Reply, Task, Transition, text_of
 from vlm_rl.utils.alarms import watching_for_alarms
-from vlm_rl.utils.background import in_background
+from vlm_rl.utils.background import Overdue, within
 from vlm_rl.utils.targets import describe_error
 
 Result = TypeVar("Result")
@@ -76,7 +73,8 @@ def score_group(env: BaseEnv, group: Group) -> None:
         return
     replies = [episode.turns[-1].reply for episode in episodes]
     try:
-        results = within_limit(env, lambda: env.rewards.of_group(replies, group.task))
+        with env.rewards.turns:
+            results = within_limit(env, lambda: env.rewards.of_group(replies, group.task))
     except (Exception, SystemExit) as error:
         results = [(None, {"error": _reason_or_raise(env, "rewards", error)})] * len(episodes)
     for episode, (reward, info) in zip(episodes, results, strict=True):
@@ -90,29 +88,19 @@ def within_limit(env: BaseEnv, call: Callable[[], Result]) -> Result:
     """`call()` on a thread of its own, which is given up with a `TimeoutError` after `env.call_timeout` seconds."""
     if env.call_timeout is None:
         return call()
-    threads: list[Thread] = []
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    gpu = cuda.current_device() if cuda and cuda.is_initialized() else None
 
     def run() -> Result:
-        threads.append(current_thread())
-        if cuda and gpu:  # on a new thread, "cuda" would mean the first GPU and not this rank's
-            cuda.set_device(gpu)
         with watching_for_alarms() as attempts:
             result = call()
         if attempts:  # it swallowed the error, so its result is not to be trusted
             raise ValueError("it sets an alarm signal, which only the main thread can")
         return result
 
-    future = in_background(run)
-    if wait([future], env.call_timeout).done:
-        return future.result()
-    for thread in threads:
-        # Left spinning, a Python loop would slow every other thread. A blocked call ends once it wakes.
-        if thread.is_alive():
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
-    message = f"no answer within {env.call_timeout:g} s; if it needs longer, raise +env.call_timeout"
-    log.warning(f"{type(env).__name__}: {message}")
+    try:
+        return within(env.call_timeout, run)
+    except Overdue as error:
+        message = f"{error}; if it needs longer, raise +env.call_timeout"
+    log.warning(f"{name_of(env)}: {message}")
     raise TimeoutError(message)
 
 
@@ -126,7 +114,7 @@ def _reason_or_raise(env: BaseEnv, method: str, error: BaseException) -> str:
     """A `UserError` is the env's way to stop the run. Any other costs an episode, for the reason returned."""
     if isinstance(error, UserError):
         raise error
-    return f"{type(env).__name__}.{method}: {describe_error(error)}"
+    return f"{name_of(env)}.{method}: {describe_error(error)}"
 
 
 def _with_hint(reason: str) -> str:

@@ -1,4 +1,4 @@
-"""The control that needs no model: the best single reply to give on every row."""
+"""The control that needs no model: the best single reply to give on every row, and in every turn."""
 
 import math
 from collections import Counter, defaultdict
@@ -39,9 +39,10 @@ class ConstantAnswers:
         tasks_of: Callable[[Sequence[int]], Iterable[Task]],
         labels: int | None,
         peers: Peers = ALONE,
+        max_turns: int = 1,
     ) -> None:
         self._envs, self._tasks_of, self._labels = envs, tasks_of, LABELS_TRIED if labels is None else labels
-        self._peers = peers
+        self._peers, self._max_turns = peers, max_turns
         if labels is None and any(env.costly for env in envs.values()):
             self._labels = 0
             notify(
@@ -92,12 +93,12 @@ class ConstantAnswers:
         return {reply: played[reply] for reply in _ranked(played)[:1]}, tried
 
     def _play(self, name: str, replies: Sequence[str], rows: Sequence[int]) -> dict[str, list[Group]]:
-        env = self._envs[name]
+        env, scripts = self._envs[name], [[reply] * self._max_turns for reply in replies]
 
         def play(own: list[int]) -> Iterator[list[Group]]:
             with ThreadPoolExecutor(env.concurrency) as pool:
                 for task in self._tasks_of(own):
-                    groups = (pool.map if env.concurrency > 1 else map)(partial(replay, env, task), zip(replies))
+                    groups = (pool.map if env.concurrency > 1 else map)(partial(replay, env, task), scripts)
                     yield list(map(without_images_and_tokens, groups))
 
         by_row = self._peers.map(play, rows if replies else ())

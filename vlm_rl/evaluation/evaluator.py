@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from vlm_rl.data.bad_rows import OutageWatch, refusal
 from vlm_rl.envs.base import BaseEnv
+from vlm_rl.envs.per_episode import PerEpisode
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation.constant import ConstantAnswers, last_replies
 from vlm_rl.evaluation.differences import RowScores, differences, minus, row_scores
@@ -70,13 +71,14 @@ class Evaluator:
         gather: Gather | None = None,
         peers: Peers = ALONE,
         batch_rows: int = 0,
+        max_turns: int = 1,
     ) -> None:
         self._dataset, self._router, self._envs, self._check = dataset, router, envs, check
         self._settings, self._on_bad_row = settings, on_bad_row
         self._seed = seed if settings.seed is None else settings.seed
         self._play_seed = seed if settings.temperature else self._seed  # samples still follow the job's own seed
         self._gather, self._peers, self._batch_rows = gather or (lambda own: [own]), peers, batch_rows
-        self._constants = ConstantAnswers(envs, self._played_tasks, settings.constant_answers, peers)
+        self._constants = ConstantAnswers(envs, self._played_tasks, settings.constant_answers, peers, max_turns)
         _check_fields(dataset, settings.breakdowns or [], peers)
         self.others: Mapping[str, Evaluator] = {}  # of further sets, whose results go under their names
         self._reported: set[int] = set()
@@ -109,12 +111,12 @@ class Evaluator:
 
         def play_batch(indices: Sequence[int]) -> list[Group]:
             tasks = list(filter(None, self._own_tasks(indices)))
+            groups = self._play(play, tasks)
             if shuffled_images:
-                own = ((task.row.index, Shown(task.env, tuple(map(image_digest, task.row.images)))) for task in tasks)
-                shown.update(self._peers.concatenate(own))
+                shown.update(self._peers.concatenate((one.task.row.index, self._shown(one)) for one in groups))
                 clips = (task.row.index for task in tasks if any(len(one.frames) > 1 for one in task.row.videos))
                 with_clips.extend(self._peers.concatenate(clips))
-            return self._play(play, tasks)
+            return groups
 
         evaluation, groups = self._collect("evaluating", play_batch, self._indices)
         evaluation.results["skipped_rows"] = len(self._indices) - len(groups)
@@ -258,7 +260,7 @@ class Evaluator:
             tasks, lenders = self._own_tasks(indices), self._own_tasks([donors.get(index, index) for index in indices])
             with self._peers.shared_errors():
                 pairs = zip(tasks, lenders, strict=True)
-                swapped = [self._with_images_of(lender.row, task) for task, lender in pairs if task and lender]
+                swapped = [self._with_images_of(lender, task) for task, lender in pairs if task and lender]
             return self._play(play, swapped)
 
         control, _ = self._collect("with images shuffled", play_batch, list(shown), donors)
@@ -275,9 +277,21 @@ class Evaluator:
 
         return self._collect("with frames shuffled", play_batch, indices)[0]
 
-    def _with_images_of(self, donor: Row, task: Task) -> Task:
+    def _makes_its_images(self, task: Task) -> bool:
+        return not task.row.images and isinstance(self._envs[task.env], PerEpisode)
+
+    def _shown(self, group: Group) -> Shown:
+        task = group.task
+        if not self._makes_its_images(task):
+            return Shown(task.env, tuple(map(image_digest, task.row.images)))
+        opening = group.prompt + group.episodes[0].turns[0].observation
+        return Shown(task.env, tuple(image.digest.encode() for image in opening.images))
+
+    def _with_images_of(self, donor: Task, task: Task) -> Task:
+        if self._makes_its_images(task) or not donor.row.images:
+            return replace(task, lender=donor if donor.env == task.env else None)
         own = task.row.images
-        lent = list(islice(cycle(donor.images), len(own)))
+        lent = list(islice(cycle(donor.row.images), len(own)))
         swapped = replace(task, row=with_images(task.row, lent))
         try:
             self._check(swapped)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from vlm_rl.data.images import load_image
 from vlm_rl.data.prompts import MARKER, VIDEO_MARKER, build_messages
 from vlm_rl.envs.base import BaseEnv, as_observation
+from vlm_rl.envs.model_aware import ModelAwareEnv, introduce
+from vlm_rl.envs.per_episode import PerEpisode
 from vlm_rl.envs.stepping import step_env
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.tracking.console import notify
@@ -19,13 +21,15 @@ if TYPE_CHECKING:
     from vlm_rl.settings import SampleSettings
 
 
-class Unlabelled(BaseEnv):
+class Unlabelled(ModelAwareEnv):
     """Plays an env for its prompt and turns alone. Where it cannot do without a label, the model is simply asked."""
 
     def __init__(self, env: BaseEnv) -> None:
         self._env = env
 
     def reset(self, task: Task) -> tuple[Any, Observation]:
+        if self.viewer:
+            introduce([self._env], self.viewer)
         try:
             return self._env.reset(task)
         except Exception:
@@ -58,7 +62,7 @@ def own_task(settings: SampleSettings, envs: dict[str, BaseEnv], dataset: Datase
     truth = json.dumps(settings.truth) if isinstance(settings.truth, Mapping | list) else settings.truth
     task = Task(Row(-1, messages, truth, first.data_source if first else name), name)
     if truth is None:
-        envs[name] = Unlabelled(envs[name])
+        envs[name] = envs[name] if isinstance(envs[name], PerEpisode) else Unlabelled(envs[name])
         return task
     env = envs[name]
     if dataset is None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlm_rl.envs.base import BaseEnv
+from vlm_rl.envs.per_episode import for_episode
 from vlm_rl.envs.stepping import reset_env, score_group, step_env
 from vlm_rl.errors import UserError
 from vlm_rl.types import Episode, Group, Prompt, Reply, Task, Turn, images_in, text_of
@@ -21,6 +22,13 @@ class Line(NamedTuple):
 
 
 def replay(env: BaseEnv, task: Task, replies: Sequence[str], as_reply: Callable[[str], Reply] = Reply) -> Group:
+    with for_episode(env) as own:
+        group = _played(own, task, replies, as_reply)
+    score_group(env, group)
+    return group
+
+
+def _played(env: BaseEnv, task: Task, replies: Sequence[str], as_reply: Callable[[str], Reply]) -> Group:
     episode = Episode(stop_reason="turns")
     state, observation = reset_env(env, task, in_group=True)
     prompt_text, observed = text_of(observation), ""
@@ -34,8 +42,7 @@ def replay(env: BaseEnv, task: Task, replies: Sequence[str], as_reply: Callable[
             episode.stop_reason = "error" if reward is None else "done"
             break
         observed = text_of(observation)
-    score_group(env, group := Group(task, Prompt(), [episode], prompt_text))
-    return group
+    return Group(task, Prompt(), [episode], prompt_text)
 
 
 def read_replies(path: Path, num_rows: int) -> list[Line]:

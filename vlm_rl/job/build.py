@@ -22,6 +22,8 @@ from vlm_rl.data.curriculum import Curriculum
 from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.router import Router
 from vlm_rl.data.sampler import TaskSampler
+from vlm_rl.envs.model_aware import introduce
+from vlm_rl.envs.mutation import has_own_step, refuse_changed_state
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation import Evaluation, Evaluator
 from vlm_rl.evaluation.teacher import with_kl
@@ -117,8 +119,9 @@ def build_backend(loader: ModelLoader, settings: Settings, needs: Needs) -> Back
 
 
 def task_check(tasks: Tasks, loader: ModelLoader, training: bool = False) -> TaskCheck:
-    """From here on, the data's videos are sampled as this model wants them."""
+    """From here on, videos are sampled and boxes written as this model wants them."""
     tasks.videos.plan = loader.family.plan_video
+    introduce(tasks.envs.values(), loader.family)
     return tasks.check(loader.family.count_tokens, loader.family.context_length, training)
 
 
@@ -138,6 +141,8 @@ def checked_sampler(
     sampler.check_sample(peers)
     if training:
         check_stages(settings, sampler, peers)
+        with peers.shared_errors():
+            check_states(settings, tasks, dataset)
     return sampler
 
 
@@ -145,6 +150,17 @@ def check_stages(settings: Settings, sampler: TaskSampler, peers: Peers = ALONE)
     """A mistake in a late stage's parameters must not wait for that stage."""
     for index, stage in enumerate(settings.curriculum.stages):
         sampler.check_stage(Stage(index, stage.name, stage.params), peers)
+
+
+def check_states(settings: Settings, tasks: Tasks, dataset: Dataset) -> None:
+    """One row of each env. An episode that is alone in its group shares its state with none."""
+    router, stage = Router(dataset, tasks.routes, allow_empty=True), Curriculum(settings.curriculum).stage(0)
+    for name, env in (
+        tasks.envs.items() if max(settings.algorithm.group_size, settings.eval.samples_per_row) > 1 else ()
+    ):
+        for index in router.route_rows(name)[:1] if has_own_step(env) else ():
+            if isinstance(row := dataset.row_or_fault(int(index)), Row):
+                refuse_changed_state(env, Task(row, name, stage, settings.seed))
 
 
 def build_evaluator(

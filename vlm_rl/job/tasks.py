@@ -1,5 +1,6 @@
 """Config to envs and data sets, checked. No torch here, so that a mistake in either is reported at once."""
 
+import inspect
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,9 @@ from vlm_rl.data.sampler import EnvFault
 from vlm_rl.data.sources import DRAWN
 from vlm_rl.data.videos import VideoReader
 from vlm_rl.envs.base import BaseEnv
+from vlm_rl.envs.episode import EpisodeEnv
 from vlm_rl.envs.options import require_number
+from vlm_rl.envs.per_episode import PerEpisode, name_of
 from vlm_rl.envs.rewards import NO_REWARD
 from vlm_rl.envs.stepping import FailedReset, reset_env, within_limit
 from vlm_rl.errors import BadRow, UserError
@@ -23,7 +26,7 @@ from vlm_rl.settings import Settings
 from vlm_rl.types import Observation, Row, Task, text_of
 from vlm_rl.utils.collectives import ALONE, Peers
 from vlm_rl.utils.secrets import remember_secrets
-from vlm_rl.utils.targets import describe_error, instantiate
+from vlm_rl.utils.targets import check_arguments, describe_error, instantiate, load_target
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +38,7 @@ _LONGEST_TOKEN = 256  # characters
 def build_envs(config: Mapping[str, Any]) -> tuple[dict[str, BaseEnv], list[Route]]:
     if "mix" not in config:
         env = _build_env(config, "env")
-        name = type(env).__name__.lower().removesuffix("env") or "env"
+        name = name_of(env).lower().removesuffix("env") or "env"
         return {name: env}, [Route(name, 1.0, ())]
     if others := set(config) - {"mix"}:
         raise UserError(
@@ -66,10 +69,26 @@ def _unpaid(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _build_env(config: Mapping[str, Any], key: str) -> BaseEnv:
+    options = {name: value for name, value in config.items() if name not in ("call_timeout", "default_data")}
+    target = load_target(options.get("_target_"), f"{key}._target_")
     with _explained(key):
-        env = instantiate({name: value for name, value in config.items() if name != "call_timeout"}, key)
+        parameters = inspect.signature(target).parameters.values()
+        takes_it = any(one.name == "concurrency" or one.kind is one.VAR_KEYWORD for one in parameters)
+        concurrency = options.get("concurrency") if takes_it else options.pop("concurrency", None)
+        if isinstance(target, type) and issubclass(target, EpisodeEnv):
+            own = {name: value for name, value in options.items() if name not in ("_target_", "rewards")}
+            if own and target.__init__ is object.__init__:
+                raise UserError(f"{key}.{min(own)} is not an option of {target.__name__}, which has none")
+            check_arguments(target, own, key)
+            env = PerEpisode(target, own, options.get("rewards"))
+        else:
+            env = instantiate(options, key)
     if not isinstance(env, BaseEnv):
-        raise UserError(f"{key}._target_={config['_target_']} is not an env: subclass vlm_rl.envs.BaseEnv")
+        kinds = "subclass vlm_rl.envs.BaseEnv or EpisodeEnv"
+        raise UserError(f"{key}._target_={config['_target_']} is not an env: {kinds}")
+    if concurrency is not None and (isinstance(env, PerEpisode) or not takes_it):
+        require_number(f"{key}.concurrency", concurrency, at_least=1, whole=True)
+        env.concurrency = concurrency
     if "call_timeout" in config:
         env.call_timeout = config["call_timeout"]
     if env.call_timeout is not None:
@@ -134,7 +153,7 @@ def _call(env: BaseEnv, method: str, argument: Any) -> None:
         raise
     except Exception as error:
         kind = EnvFault if isinstance(error, OSError) else BadRow  # a time-out or a lost connection may pass
-        raise kind(f"{type(env).__name__}.{method}: {describe_error(error)}") from error
+        raise kind(f"{name_of(env)}.{method}: {describe_error(error)}") from error
 
 
 class Tasks:
@@ -165,7 +184,7 @@ class Tasks:
         router = Router(dataset, self.routes, allow_empty=split == "val")
         self._check_layout(dataset, router)
         for name, env in self.envs.items():
-            with _explained(f"{type(env).__name__}.prepare, on {key},"):
+            with _explained(f"{name_of(env)}.prepare, on {key},"):
                 env.prepare(partial(_ground_truths, dataset, router, name), split == "val")
             if split == "val" and env.rewards.compares_replies(True) and self._settings.eval.samples_per_row == 1:
                 log.warning(
@@ -231,8 +250,8 @@ class Tasks:
         settings, router = self._settings, Router(dataset, self.routes, allow_empty=True)
         in_use = check if settings.eval.replies else check.unless_env_fails
         on_bad_row, seed, own = settings.data.on_bad_row, settings.seed, settings.eval
-        own = replace(own, seed=own.seed or 0)
-        return Evaluator(dataset, router, self.envs, own, on_bad_row, seed, in_use, gather, peers, batch_rows)
+        own, turns = replace(own, seed=own.seed or 0), settings.sampling.max_turns
+        return Evaluator(dataset, router, self.envs, own, on_bad_row, seed, in_use, gather, peers, batch_rows, turns)
 
 
 def _announce(dataset: Dataset, origin: str) -> None:

@@ -101,7 +101,7 @@ class Collector:
 
     def close(self) -> None:
         self.sampler.close()
-        self.rollout.engine.close()
+        self.rollout.close()
 
     @timed("rollout")
     def _play(

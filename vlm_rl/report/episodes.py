@@ -15,6 +15,7 @@ from vlm_rl.report.sizes import as_text, clip, script_json, spread
 from vlm_rl.tracking.episodes import read_step, step_file, step_parts
 from vlm_rl.tracking.files import Record
 from vlm_rl.tracking.rows import ROW_COLUMNS, SHOWN_ROWS, changes, rows_to_show, same_rows
+from vlm_rl.types import DRAWING
 from vlm_rl.utils.secrets import without_known_secrets
 
 HELD_OUT_BYTES = 7_000_000  # of text and images together
@@ -172,7 +173,9 @@ def _episode(row: Record) -> Record:
         for shown, images, reply, reward in zip(*(row[name] for name in names), strict=True)
     ]
     info = {key: value for key, value in json.loads(row["info"]).items() if not key.startswith("reward/")}
+    drawing = info.pop(DRAWING, None)
     return {
+        **({"drawing": drawing} if isinstance(drawing, dict) else {}),
         **{name: row[name] for name in ("reward", "advantage", "stop_reason", "scripted")},
         "turns": turns,
         "parts": json.loads(row["reward_parts"]),

@@ -1,7 +1,8 @@
 """The engine seam: tokens in, tokens out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from vlm_rl.errors import LastingFault, UserError
@@ -27,12 +28,49 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    token_ids: tuple[int, ...]  # ends with a stop token, unless it was cut off
+    token_ids: tuple[int, ...]  # ends with a stop token or string, unless it was cut off
     logprobs: tuple[float, ...]  # after temperature, before top-k and top-p
 
 
 class EngineDown(UserError):
     """`generate` could not finish. Every rank then calls `recover`, and the episodes are played again."""
+
+
+Tickets = list[Future[Completion]]  # one for each fork of a request
+Generate = Callable[[Sequence[Request]], list[list[Completion]]]
+
+
+class Stream:
+    """Takes forks at any time. This one completes all that have come in one call of `generate`."""
+
+    def __init__(self, generate: Generate) -> None:
+        self._generate = generate
+        self._asked: dict[int, tuple[Prompt, list[Fork], Tickets]] = {}
+
+    def add(self, prompt: Prompt, fork: Fork) -> Future[Completion]:
+        """Forks of the same `prompt` object that come together share its computation."""
+        _, forks, tickets = self._asked.setdefault(id(prompt), (prompt, [], []))
+        forks.append(fork)
+        tickets.append(Future())
+        return tickets[-1]
+
+    def work(self, is_wanted: Callable[[], bool] = bool) -> bool:
+        """Do a piece of the sampling, and best return once the caller `is_wanted`. False if there is none here."""
+        if asked := self._take():
+            for (_, tickets), completions in zip(asked, self._generate([one for one, _ in asked]), strict=True):
+                for ticket, completion in zip(tickets, completions, strict=True):
+                    ticket.set_result(completion)
+        return bool(asked)
+
+    def forget(self, prompt: Prompt) -> None:
+        """No further turn follows this prompt."""
+
+    def abort(self) -> None:
+        """After a failure, leave the engine ready for the next stream."""
+
+    def _take(self) -> list[tuple[Request, Tickets]]:
+        asked, self._asked = self._asked, {}
+        return [(Request(prompt, forks), tickets) for prompt, forks, tickets in asked.values()]
 
 
 class Engine(ABC):
@@ -41,6 +79,10 @@ class Engine(ABC):
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[list[Completion]]:
         """A completion for each fork of each request. Temperature 0 is greedy."""
+
+    def stream(self, sampling: SamplingSettings) -> Stream:
+        """For episodes that advance on their own. An engine that can take forks while it samples gives its own."""
+        return Stream(lambda requests: self.generate(requests, sampling))
 
     @abstractmethod
     def sync_weights(self, source: WeightSource | None = None) -> None:

@@ -1,22 +1,26 @@
-"""The episode loop. Single-turn is its first pass."""
+"""The episode loop. Each episode advances on its own; single-turn is its first pass."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress, groupby
 from typing import Any
 
 from vlm_rl.envs.base import BaseEnv
-from vlm_rl.envs.stepping import FailedReset, ideal_replies, reset_env, score_group, step_env
+from vlm_rl.envs.model_aware import introduce
+from vlm_rl.envs.stepping import FailedReset, ideal_replies, score_group, step_env
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.families.base import ModelFamily
+from vlm_rl.models.openings import shared_opening
 from vlm_rl.models.weights import WeightSource
-from vlm_rl.rollout.engine import Completion, Engine, EngineDown, Fork, Request
+from vlm_rl.rollout.engine import Completion, Engine, EngineDown, Fork, Request, Stream
+from vlm_rl.rollout.env_calls import EnvCalls, Opened
+from vlm_rl.rollout.stops import StopStrings
 from vlm_rl.settings import SamplingSettings
 from vlm_rl.types import Episode, Group, Observation, Prompt, Reply, Task, Transition, Turn, text_of
 from vlm_rl.utils.background import in_background
 from vlm_rl.utils.collectives import shared_errors
+from vlm_rl.utils.routines import Routine, Scheduler, all_of, finished
 from vlm_rl.utils.seeds import derive_seed
 from vlm_rl.utils.timing import timed
 
@@ -25,11 +29,12 @@ _PROBE_TOKENS = 16
 
 @dataclass(slots=True)
 class _Playing:
-    """An episode that waits for a reply."""
+    """An episode that has not ended."""
 
     group: Group
     episode: Episode
     seed: int
+    env: BaseEnv
     state: Any
     observation: Prompt
     messages: Observation = ()
@@ -39,14 +44,16 @@ class _Playing:
         return self.episode.branch + self.observation
 
 
-_Respond = Callable[[list[_Playing]], list[Completion]]
+_Respond = Callable[[Stream, _Playing], Future[Completion]]
 
 
 class Rollout:
     def __init__(self, envs: Mapping[str, BaseEnv], family: ModelFamily, engine: Engine, sampling: SamplingSettings):
         self._envs, self._family, self.engine, self._sampling = envs, family, engine, sampling
         self._max_tokens = sampling.max_episode_tokens or family.context_length
+        self._stops, self._under_way = StopStrings(sampling.stop, family), set[EnvCalls]()
         self.policy_version = 0
+        introduce(envs.values(), family)
 
     @timed("sync")
     def sync_weights(self, policy_version: int, source: WeightSource | None = None) -> None:
@@ -66,7 +73,7 @@ class Rollout:
         """One episode for each task, whose replies are the env's own ideal ones."""
         with shared_errors():
             scripts = {id(task): ideal_replies(self._envs[task.env], task) for task in tasks}
-            return self._run(tasks, 1, lambda waiting: [self._recite(p, scripts[id(p.group.task)]) for p in waiting])
+            return self._run(tasks, 1, lambda _, one: finished(self._recite(one, scripts[id(one.group.task)])))
 
     def probe(self, groups: Sequence[Group]) -> list[Group]:
         """A few tokens from the present weights after each group's prompt, which no env sees."""
@@ -83,6 +90,12 @@ class Rollout:
 
         return self._until_served(attempt, attempt)
 
+    def close(self) -> None:
+        """Closes the envs of episodes that another thread still plays, and the engine."""
+        for calls in list(self._under_way):
+            calls.close()
+        self.engine.close()
+
     def _until_served(self, attempt: Callable[[], list[Group]], again: Callable[[], list[Group]]) -> list[Group]:
         while True:
             try:
@@ -92,10 +105,8 @@ class Rollout:
                 self.engine.recover(error)
                 attempt = again
 
-    def _sample(self, waiting: list[_Playing]) -> list[Completion]:
-        by_group = groupby(waiting, lambda playing: playing.group)
-        requests = [Request(group.prompt, list(map(self._fork, members))) for group, members in by_group]
-        return [completion for forks in self.engine.generate(requests, self._sampling) for completion in forks]
+    def _sample(self, stream: Stream, playing: _Playing) -> Future[Completion]:
+        return stream.add(playing.group.prompt, self._fork(playing))
 
     def _recite(self, playing: _Playing, replies: Sequence[str] | FailedReset) -> Completion:
         if isinstance(replies, FailedReset):
@@ -107,35 +118,67 @@ class Rollout:
         return Completion(self._family.render_reply(replies[turn])[: self._room(playing)], ())
 
     def _run(self, tasks: Sequence[Task], group_size: int, respond: _Respond) -> list[Group]:
-        waiting = [playing for task in tasks for playing in self._open(task, group_size)]
-        groups = [playing.group for playing in waiting[::group_size]]
-        while waiting:
-            completions = respond(waiting)
-            replies = list(map(self._with_sizes, map(self._reply, completions), waiting))
-            transitions = self._step_envs(waiting, replies)
-            continues = list(map(self._record, waiting, replies, completions, transitions))
-            waiting = list(compress(waiting, continues))
-        for name, env in self._envs.items():
-            with ThreadPoolExecutor(env.concurrency) as pool:
-                own = [group for group in groups if group.task.env == name]
-                list((pool.map if env.concurrency > 1 else map)(partial(score_group, env), own))
-        return groups
+        calls, scheduler, groups = EnvCalls(self._envs), Scheduler(), dict[int, Group]()
+        # Envs that work on this thread keep no one waiting, and whole batches of turns are cheaper to sample.
+        in_batches = Stream(lambda requests: self.engine.generate(requests, self._sampling))
+        stream = self.engine.stream(self._sampling) if calls.overlap else in_batches
 
-    def _open(self, task: Task, group_size: int) -> list[_Playing]:
-        state, messages = reset_env(self._envs[task.env], task, in_group=True)
+        def play_episode(playing: _Playing) -> Routine:
+            name, goes_on = playing.group.task.env, True
+            while goes_on:
+                completion = yield respond(stream, playing)
+                reply = self._with_sizes(self._reply(completion), playing)
+                transition = yield calls.submit(name, partial(step_env, playing.env, playing.state, reply))
+                goes_on = self._record(playing, reply, completion, transition)
+            yield from calls.end(name, playing.env)
+
+        def play_group(slot: int, task: Task) -> Routine:
+            members = self._members(task, (yield from calls.open(task, group_size)))
+            groups[slot] = group = members[0].group
+            yield from all_of(scheduler.start(play_episode(playing)) for playing in members)
+            stream.forget(group.prompt)
+            yield calls.submit(task.env, partial(score_group, self._envs[task.env], group))
+
+        self._under_way.add(calls)
         try:
-            prompt = self._family.render(messages)
+            for slot, task in enumerate(tasks):
+                scheduler.start(play_group(slot, task))
+            scheduler.run(stream.work)
+        except Exception:
+            stream.abort()
+            raise
+        finally:
+            calls.close()
+            self._under_way.discard(calls)
+        return [groups[slot] for slot in range(len(tasks))]
+
+    def _members(self, task: Task, opened: Sequence[Opened]) -> list[_Playing]:
+        """A group's episodes. What their openings do not share becomes each one's first observation."""
+        rendered: dict[int, tuple[Opened, Prompt]] = {}
+        for one in opened:
+            if id(one) not in rendered:
+                rendered[id(one)] = self._rendered(one)
+        opened, prompts = zip(*(rendered[id(one)] for one in opened), strict=True)
+        alike, messages = prompts.count(prompts[0]) == len(prompts), opened[0].messages
+        shared = prompts[0] if alike else shared_opening(prompts, self._family.placeholder_ids)
+        episodes = [Episode(policy_version=self.policy_version) for _ in opened]
+        weights = self._envs[task.env].rewards.weights
+        group = Group(task, shared, episodes, text_of(messages), messages if alike else (), weights)
+        return [
+            _Playing(group, episode, derive_seed(task.seed, sample), one.env, one.state, own.after(shared), shown)
+            for sample, (episode, one, own) in enumerate(zip(episodes, opened, prompts, strict=True))
+            for shown in [() if alike else one.messages]
+        ]
+
+    def _rendered(self, opened: Opened) -> tuple[Opened, Prompt]:
+        try:
+            prompt = self._family.render(opened.messages)
             if len(prompt) >= self._max_tokens:
                 raise BadRow(f"the prompt's {len(prompt)} tokens leave no room for a reply")
         except BadRow as error:  # this reset need not give what the checked one gave
-            state, messages = FailedReset(str(error)).opening
-            prompt = self._family.render(messages)
-        episodes = [Episode(policy_version=self.policy_version) for _ in range(group_size)]
-        group = Group(task, prompt, episodes, text_of(messages), messages, self._envs[task.env].rewards.weights)
-        return [
-            _Playing(group, episode, derive_seed(task.seed, sample), state, Prompt())
-            for sample, episode in enumerate(episodes)
-        ]
+            opened = Opened(opened.env, *FailedReset(str(error)).opening)
+            prompt = self._family.render(opened.messages)
+        return opened, prompt
 
     def _fork(self, playing: _Playing) -> Fork:
         seed = derive_seed(playing.seed, len(playing.episode.turns))
@@ -145,24 +188,14 @@ class Rollout:
         return self._max_tokens - len(playing.group.prompt) - len(playing.history)
 
     def _reply(self, completion: Completion) -> Reply:
-        truncated = completion.token_ids[-1] not in self._family.stop_ids
-        said = completion.token_ids if truncated else completion.token_ids[:-1]
-        return Reply(self._family.chat.reply_text(said), completion.token_ids, truncated)
+        token_ids = completion.token_ids
+        said = token_ids[:-1] if token_ids[-1] in self._family.stop_ids else token_ids
+        truncated = len(said) == len(token_ids) and not self._stops.ends(token_ids)
+        return Reply(self._family.chat.reply_text(said), token_ids, truncated)
 
     def _with_sizes(self, reply: Reply, playing: _Playing) -> Reply:
         images = playing.group.prompt.images + playing.history.images
         return replace(reply, image_sizes=tuple(map(self._family.seen_size, images)))
-
-    def _step_envs(self, waiting: list[_Playing], replies: list[Reply]) -> list[Transition]:
-        def step(env: BaseEnv, index: int) -> tuple[int, Transition]:
-            return index, step_env(env, waiting[index].state, replies[index])
-
-        transitions: dict[int, Transition] = {}
-        for name, env in self._envs.items():
-            own = [index for index, playing in enumerate(waiting) if playing.group.task.env == name]
-            with ThreadPoolExecutor(env.concurrency) as pool:
-                transitions.update((pool.map if env.concurrency > 1 else map)(partial(step, env), own))
-        return [transitions[index] for index in range(len(waiting))]
 
     def _record(self, playing: _Playing, reply: Reply, completion: Completion, transition: Transition) -> bool:
         """Add the turn to its episode, and say whether the episode goes on."""

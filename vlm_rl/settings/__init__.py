@@ -87,6 +87,7 @@ class SamplingSettings:
     max_new_tokens: PositiveInt = 128  # per turn
     max_turns: PositiveInt = 8
     max_episode_tokens: Annotated[int, at_least(2)] | None = None  # None: the model's context
+    stop: list[str] = field(default_factory=list)  # a turn also ends with the token that completes one of these
 
 
 @dataclass(slots=True)

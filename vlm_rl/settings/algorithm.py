@@ -45,7 +45,7 @@ ALGORITHMS = {
     "gdpo": Parts("gdpo", "clip", "token", "loss"),
 }
 _CRITIC_ADVANTAGES = ("gae_norm", "gae_group", "gae")
-_GROUP_ADVANTAGES = ("group_norm", "group", "leave_one_out", "gdpo")
+_GROUP_ADVANTAGES = ("group_norm", "group", "leave_one_out", "turn_norm", "gdpo")
 _ADVANTAGES = (*_CRITIC_ADVANTAGES, *_GROUP_ADVANTAGES, "reinforce_plus_plus", "zero")
 _WHITENED = {"reinforce_plus_plus": "token", "gdpo": "episode"}
 

@@ -1,12 +1,14 @@
 """Work on another thread that never keeps the process alive."""
 
 import asyncio
+import ctypes
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import cache
-from threading import Lock, Thread
+from threading import Lock, Thread, current_thread
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -27,6 +29,52 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
     return future
 
 
+def on_this_gpu(work: Callable[[], Result]) -> Callable[[], Result]:
+    """On a new thread, "cuda" would mean the first GPU and not this rank's."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    gpu = cuda.current_device() if cuda and cuda.is_initialized() else None
+
+    def run() -> Result:
+        if cuda and gpu:
+            cuda.set_device(gpu)
+        return work()
+
+    return run
+
+
+class Overdue(TimeoutError):
+    """A call was given up, as opposed to timing out by itself."""
+
+
+def within(seconds: float, work: Callable[[], Result]) -> Result:
+    """`work()` on a thread of its own, which is stopped when it is `Overdue`."""
+    threads: list[Thread] = []
+
+    def run() -> Result:
+        threads.append(current_thread())
+        return work()
+
+    future = in_background(on_this_gpu(run))
+    if wait([future], seconds).done:
+        return future.result()
+    for thread in threads:
+        interrupt(thread)
+    raise Overdue(f"no answer within {seconds:g} s")
+
+
+def interrupt(thread: Thread) -> None:
+    """Left spinning, a Python loop would slow every other thread. A blocked call ends once it wakes."""
+    if thread.is_alive():
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+
+
+def result_of(future: Future[Result]) -> Result:
+    """In short waits, so that an overdue caller can be stopped."""
+    while not wait([future], 0.1).done:
+        pass
+    return future.result()
+
+
 def awaited(value: Any) -> Any:
     """`value`, or its result if it is awaitable. All share one event loop, since a client is bound to the first."""
     if not inspect.isawaitable(value):
@@ -41,9 +89,7 @@ def awaited(value: Any) -> Any:
         return loop.run_until_complete(result())
     future = asyncio.run_coroutine_threadsafe(result(), loop)
     try:
-        while not wait([future], 0.1).done:  # in short waits, so that an overdue caller can be stopped
-            pass
-        return future.result()
+        return result_of(future)
     finally:
         future.cancel()
 

@@ -3,6 +3,7 @@
 from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
+from string import ascii_lowercase
 
 import pyarrow.parquet as pq
 import pytest
@@ -13,13 +14,16 @@ from tests.rollout.sglang.servers import CONTEXT
 from vlm_rl.config import compose
 from vlm_rl.errors import LastingFault, UserError
 from vlm_rl.job.build import build_engine, open_engine, sampling_engine
+from vlm_rl.job.tasks import build_envs
 from vlm_rl.main import train
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.policy import Bundle
 from vlm_rl.rollout.engine import EngineDown, Fork, Request
+from vlm_rl.rollout.episodes import Rollout
 from vlm_rl.rollout.sglang import SglangEngine
 from vlm_rl.rollout.sglang.client import Client
 from vlm_rl.settings import SamplingSettings, Settings
+from vlm_rl.types import Row, Task
 from vlm_rl.utils.background import in_background
 
 
@@ -167,3 +171,21 @@ def test_the_parity_guard_fires_when_samples_are_stale(tiny, served, tmp_path, m
     monkeypatch.setattr(SglangEngine, "sync_weights", lambda engine, source: engine._syncs or sync(engine, source))
     with pytest.raises(UserError, match="sampler and trainer disagree"):
         train_colours(tiny("qwen3_vl"), tmp_path / "unsynced", *overrides)
+
+
+def test_a_reply_ends_at_a_stop_string(sampler):
+    policy, engine = sampler
+    decode, stops = policy.family.chat.tokenizer.decode, list("0123456789")
+    [replies] = engine.generate(requests_for(policy, 8, 200)[:1], SamplingSettings(stop=stops))
+    assert not any(stop in decode(one.token_ids[:-1]) for one in replies for stop in stops)
+    assert sum(decode(one.token_ids)[-1] in stops for one in replies) >= 4
+    assert all(len(one.logprobs) == len(one.token_ids) for one in replies)
+
+
+def test_episodes_advance_on_their_own(sampler):
+    policy, engine = sampler
+    envs, _ = build_envs({"mix": {"test": {"_target_": "tests.envs.test_episode_env.Waits", "call_timeout": 60}}})
+    envs["test"].kind.others_ended.clear()
+    rollout = Rollout(envs, policy.family, engine, SamplingSettings(stop=list(ascii_lowercase), max_new_tokens=200))
+    groups = rollout.play([Task(Row(index, ()), "test", seed=index) for index in range(2)], 2)
+    assert [episode.reward for group in groups for episode in group.episodes] == [4] * 4

@@ -79,6 +79,7 @@ def _with_digests(prompt: Prompt) -> Prompt:
 class ModelFamily(ABC):
     image_processor_class: ClassVar[Any] = None  # None: the folder's own, in its PIL version
     video_marker: str | None = None  # what the template writes for a video. None: the family reads none
+    coordinates = "thousandths"  # how it writes boxes and points: one of `envs.grounding.coordinates.CONVENTIONS`
 
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
@@ -117,6 +118,9 @@ class ModelFamily(ABC):
     def seen_size(self, image: PromptImage) -> tuple[int, int]:
         """Its width and height in pixels, as the model is given it."""
         return image.image.size
+
+    def size_seen(self, image: Image) -> tuple[int, int]:
+        return self.seen_size(self.lay_out(image))
 
     def shrunk(self, image: PromptImage) -> PromptImage:
         """For sending to another rank: exactly the same input to the model, in fewer pixels if that can be."""

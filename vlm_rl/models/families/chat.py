@@ -9,18 +9,21 @@ from typing import Any
 from jinja2 import TemplateError
 
 from vlm_rl.errors import BadRow, UserError
+from vlm_rl.models.families.tool_chat import Schemas, ToolChat
 from vlm_rl.types import Message, Observation, Video
 
 _QUOTE = "<|vlm_rl_quote|>"
 _REPLY = "VLMRLREPLY"
-_TAG = re.compile(r"</?(think|thinking|reasoning|answer)>")  # special tokens in some models, but part of a reply
+_TAG = re.compile(
+    r"</?(think|thinking|reasoning|answer|tool_call)>"
+)  # special tokens in some models, but part of a reply
 
 
 class Chat:
     def __init__(self, tokenizer: Any, template: str, placeholder_ids: Sequence[int]) -> None:
         self.video_part = {"type": "video"}  # what the template is given for one
         self.vocab_size = len(tokenizer)
-        self._template = template
+        self._template, self.tools = template, ToolChat(self._apply_template)
         # A private copy gains one token, which stands in for any control token that a user's text quotes.
         self.tokenizer = copy.deepcopy(tokenizer)
         self.tokenizer.add_tokens([_QUOTE], special_tokens=True)
@@ -75,6 +78,9 @@ class Chat:
         return self.tokenizer.decode([id_ for id_ in token_ids if id_ not in self._unsaid_ids])
 
     def _render(self, messages: Observation) -> tuple[str, list[str]]:
+        messages, tools = self.tools.lowered(messages)
+        if token := self._control.search(str(tools)):
+            raise UserError(f"a tool's description holds {token[0]}, which is a control token of this model: remove it")
         quoted: list[str] = []
         conversation: list[dict[str, Any]] = []
         for message in messages:
@@ -91,9 +97,7 @@ class Chat:
                 raise BadRow(f"{message.role!r} is not a role: use system, user or assistant")
             conversation.append({"role": message.role, "content": content})
         try:
-            text = self.tokenizer.apply_chat_template(
-                conversation, chat_template=self._template, tokenize=False, add_generation_prompt=True
-            )
+            text = self._apply_template(conversation, tools)
         except TemplateError as error:
             raise BadRow(f"the model's chat template refuses these messages ({error}): change them to suit") from None
         except (TypeError, AttributeError) as error:
@@ -105,6 +109,11 @@ class Chat:
         if lost := next((part for part in parts if part not in text), None):
             raise BadRow(f"the model's chat template leaves out {lost!r:.60}: move it to a user message")
         return text, quoted
+
+    def _apply_template(self, conversation: list[dict[str, Any]], tools: Schemas) -> str:
+        return self.tokenizer.apply_chat_template(
+            conversation, tools=tools or None, chat_template=self._template, tokenize=False, add_generation_prompt=True
+        )
 
     def _unquote(self, token_ids: list[int], quoted: list[str]) -> list[int]:
         if not quoted:

@@ -14,6 +14,7 @@ from vlm_rl.models.policy import Bundle, Policy, sampled_offsets
 from vlm_rl.types import Prompt, PromptImage, Scores
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_COORDINATES = {"qwen2_5_vl": "pixels", "gemma3": "thousandths_yx"}  # as on the fast path
 
 
 class PlainFamily(ModelFamily):
@@ -27,6 +28,7 @@ class PlainFamily(ModelFamily):
         self.processor = copy.copy(processor)
         self.processor.tokenizer = self.chat.tokenizer
         self._max_pixels: int | None = None
+        self.coordinates = _COORDINATES.get(files.config.model_type, self.coordinates)
         self._marker = getattr(processor, "image_token", None) or self.chat.tokenizer.decode([self.image_token_id])
 
     def limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
@@ -44,6 +46,12 @@ class PlainFamily(ModelFamily):
     def seen_size(self, image: PromptImage) -> tuple[int, int]:
         """Of an image that the processor cuts into tiles or patches, the size that it was handed."""
         return image.grid[1], image.grid[0]
+
+    def size_seen(self, image: Image) -> tuple[int, int]:
+        laid_out = self.lay_out(image)
+        if (grid := self._process(self._marker, [laid_out.image.convert("RGB")]).get("image_grid_thw")) is None:
+            return self.seen_size(laid_out)
+        return int(grid[0, 2]) * self.image_processor.patch_size, int(grid[0, 1]) * self.image_processor.patch_size
 
     def tokenize(self, text: str, images: Sequence[PromptImage], opening: bool) -> list[int]:
         bos = self.chat.tokenizer.bos_token

@@ -53,8 +53,28 @@ function turnView(turn, place, turns) {
     text(turn.reply, "reply"));
 }
 
-function episodeView({ turns, reward, advantage, parts, stop_reason, scripted, info }) {
+/** True boxes and the reply's boxes or points, which are given in shares of the image's sides. */
+function drawingView(drawing, digest) {
+  function mark(kind, [label, ...position]) {
+    const [left, top, right, bottom] = position.map((share) => 100 * share);
+    const place = position.length === 2
+      ? { cx: `${left}%`, cy: `${top}%`, r: 3 }
+      : { x: `${left}%`, y: `${top}%`, width: `${right - left}%`, height: `${bottom - top}%` };
+    return shape(position.length === 2 ? "circle" : "rect", { class: kind, ...place }, shape("title", {}, `${kind}: ${label}`));
+  }
+  const marks = () => ["truth", "found"].flatMap((kind) => (drawing[kind] ?? []).map((one) => mark(kind, one)));
+  const picture = () => div("drawing", image(digest), shape("svg", {}, ...marks()));
+  function show() {
+    enlarge([digest]);
+    document.getElementById("enlarged").replaceChildren(picture());
+  }
+  const button = element("button", { type: "button", title: "Enlarge", onclick: show }, picture());
+  return div("boxes", button, element("small", {}, "Dashed: the truth. Solid: the reply."));
+}
+
+function episodeView({ turns, reward, advantage, parts, stop_reason, scripted, info, drawing }, digest) {
   return div(`episode ${advantage > 0 ? "ahead" : advantage < 0 ? "behind" : ""}`,
+    drawing && isKept(digest) && drawingView(drawing, digest),
     ...turns.map(turnView),
     div("tags",
       tag(reward === null ? "failed" : `reward ${figure(reward)}`, "reward"),
@@ -65,10 +85,10 @@ function episodeView({ turns, reward, advantage, parts, stop_reason, scripted, i
     info !== "" && element("details", {}, element("summary", {}, "info"), text(info)));
 }
 
-function columnView({ title, images, episodes, count }) {
+function columnView({ title, images, episodes, count }, card) {
   return div("column",
     title !== "" && element("h4", {}, title),
-    div("replies", ...episodes.map(episodeView)),
+    div("replies", ...episodes.map((one) => episodeView(one, images[0] ?? card.images[0]))),
     images.length > 0 && pictures(images),
     episodes.length < count && element("small", {}, `${episodes.length} of ${count} replies`));
 }
@@ -85,7 +105,7 @@ function cardView(card) {
         card.change && tag(`change ${card.change > 0 ? "+" : ""}${figure(card.change)}`, "change")),
       labelled("Prompt", card.prompt),
       card.truth !== null && labelled("Truth", card.truth),
-      div("columns", ...card.columns.map(columnView))));
+      div("columns", ...card.columns.map((one) => columnView(one, card)))));
 }
 
 /** The card with only the replies in the reward's range, or null if it does not pass the filters. */

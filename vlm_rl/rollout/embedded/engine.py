@@ -1,9 +1,10 @@
 """The in-process engine: encodes an image and prefills its prompt once, then decodes all groups as one batch."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import accumulate, chain
 
 import torch
 import torch.nn.functional as F
@@ -13,15 +14,17 @@ from vlm_rl.models.families.base import kv_shape
 from vlm_rl.models.ops.paged_attention import PageTable
 from vlm_rl.models.ops.recurrent import stacked, unstacked
 from vlm_rl.models.ops.self_check import paged_kernel
+from vlm_rl.models.ops.skinny_gemm import MOST_ROWS
 from vlm_rl.models.policy import FastPolicy
 from vlm_rl.models.weights import WeightSource, refresh
 from vlm_rl.rollout.embedded.cpu_decoder import CpuDecoder
 from vlm_rl.rollout.embedded.decoding import DecodeAttention, page_tables
 from vlm_rl.rollout.embedded.graphs import Graphs
 from vlm_rl.rollout.embedded.kv_cache import Cached, PagedCache, pages_for
-from vlm_rl.rollout.embedded.prefill import prefill
+from vlm_rl.rollout.embedded.prefill import Piece, prefill
 from vlm_rl.rollout.embedded.sampling import Replies
-from vlm_rl.rollout.engine import Completion, Engine, Fork, Request
+from vlm_rl.rollout.engine import Completion, Engine, Fork, Request, Stream, Tickets
+from vlm_rl.rollout.stops import StopStrings
 from vlm_rl.settings import RolloutSettings, SamplingSettings
 from vlm_rl.types import Prompt
 
@@ -36,6 +39,7 @@ class _Row:
     number: int  # in `Replies`
     request: Request
     fork: Fork
+    ticket: Future[Completion]
     prompt: Cached  # the same object for a whole group
     own: Cached
 
@@ -68,59 +72,115 @@ class EmbeddedEngine(Engine):
             if self._graphs:
                 self._graphs.clear()
 
-    @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[list[Completion]]:
         if not requests:
             return []
-        forks = [fork for request in requests for fork in request.forks]
-        replies = Replies(forks, sampling, self._policy.bias, self._stop_ids, overrun=_STRETCH)
         self._cache.keep_only(one.prompt for one in requests if any(fork.history for fork in one.forks))
+        batch = _Batch(self, sampling)
+        tickets = list(map(batch.add_request, requests))
         try:
-            self._complete(deque(requests), replies)
+            while batch.work():
+                pass
         except BaseException:
-            self._cache.clear()
+            batch.abort()
             raise
-        completions = iter(replies.completions(range(len(forks))))
-        return [[next(completions) for _ in request.forks] for request in requests]
+        return [[ticket.result() for ticket in own] for own in tickets]
 
-    def _complete(self, waiting: deque[Request], replies: Replies) -> None:
-        policy, numbers = self._policy, count()
-        decoder = CpuDecoder(policy) if self._device.type == "cpu" else policy
-        weights = tuple(tensor.data_ptr() for tensor in chain(policy.parameters(), policy.buffers()))
-        rows: list[_Row] = []
-        while rows or waiting:
-            if requests := self._admit(waiting, rows):
-                new, hidden = [], []
-                for request, (prompt, pieces) in zip(requests, prefill(requests, policy, self._cache), strict=True):
-                    for fork, piece in zip(request.forks, pieces, strict=True):
-                        new.append(_Row(next(numbers), request, fork, prompt, piece.cached))
-                        hidden += [] if piece.hidden is None else [piece.hidden]
-                replies.sample(self._numbers(new), decoder.logits(torch.stack(hidden)))
-                rows += new
-            else:
-                self._decode(rows, replies, decoder, weights)
-            rows = self._retire(rows, replies)
+    def stream(self, sampling: SamplingSettings) -> Stream:
+        self._cache.keep_only(())
+        return _Batch(self, sampling)
 
-    def _admit(self, waiting: deque[Request], rows: Sequence[_Row]) -> list[Request]:
+
+class _Batch(Stream):
+    """The sequences being decoded, which others join and leave between stretches. The weights stay as they are."""
+
+    def __init__(self, engine: EmbeddedEngine, sampling: SamplingSettings) -> None:
+        super().__init__(lambda requests: engine.generate(requests, sampling))
+        self._policy = policy = engine._policy
+        self._device, self._cache, self._recurrent = engine._device, engine._cache, engine._recurrent
+        self._kernel, self._graphs, self._looks_each_token = engine._kernel, engine._graphs, engine._looks_each_token
+        self._decoder = CpuDecoder(policy) if self._device.type == "cpu" else policy
+        self._weights = tuple(tensor.data_ptr() for tensor in chain(policy.parameters(), policy.buffers()))
+        self._replies = Replies((), sampling, policy.bias, engine._stop_ids, overrun=_STRETCH)
+        self._stops = StopStrings(sampling.stop, policy.family)
+        self._waiting: deque[tuple[Request, Tickets]] = deque()
+        self._rows: list[_Row] = []
+
+    def add_request(self, request: Request) -> Tickets:
+        self._waiting.append((request, [Future() for _ in request.forks]))
+        return self._waiting[-1][1]
+
+    @torch.no_grad()
+    def work(self, is_wanted: Callable[[], bool] = bool) -> bool:
+        self._waiting += self._take()
+        if admitted := self._admit():
+            self._begin(admitted)
+        elif self._rows:
+            self._decode(self._rows, is_wanted)
+        else:
+            return False
+        self._rows = self._retire(self._rows)
+        return True
+
+    def forget(self, prompt: Prompt) -> None:
+        self._cache.drop(prompt)
+
+    def abort(self) -> None:
+        self._cache.clear()
+
+    def _begin(self, admitted: Sequence[tuple[Request, Tickets]]) -> None:
+        requests = [request for request, _ in admitted]
+        numbers = iter(self._replies.add([fork for request in requests for fork in request.forks]))
+        filled, new, hidden = prefill(requests, self._policy, self._cache, self._read_as_rows), [], []
+        for (request, tickets), (prompt, pieces) in zip(admitted, filled, strict=True):
+            for fork, ticket, piece in zip(request.forks, tickets, pieces, strict=True):
+                new.append(_Row(next(numbers), request, fork, ticket, prompt, piece.cached))
+                hidden += [] if piece.hidden is None else [piece.hidden]
+        self._replies.sample(self._numbers(new), self._decoder.logits(torch.stack(hidden)))
+        if self._stops:
+            self._replies.end_at_strings(self._numbers(new), self._stops, 1)
+        self._rows += new
+
+    def _read_as_rows(self, pieces: Sequence[Piece]) -> bool:
+        """On a CPU, a few tokens of text cost far less as the rows of one decoding pass than as a pack."""
+        tokens = [token for piece in pieces for token in piece.tokens.token_ids]
+        is_text = not any(piece.tokens.images for piece in pieces)
+        if not (self._device.type == "cpu" and self._policy.family.is_llama and is_text and len(tokens) <= MOST_ROWS):
+            return False
+        prompts, own, positions = list[Cached](), list[Cached](), list[int]()
+        for piece in pieces:
+            cached, count = piece.cached, len(piece.tokens)
+            self._cache.reserve(cached, count)
+            prompts += [piece.context or Cached()] * count
+            own += [Cached(cached.pages, cached.length + read) for read in range(1, count + 1)]  # so it is causal
+            positions += range(cached.next_position, cached.next_position + count)
+            cached.length, cached.next_position = cached.length + count, cached.next_position + count
+        attend = DecodeAttention(self._cache.pools, *page_tables(prompts, own, self._device, False), self._kernel)
+        hidden = self._decoder.read_next(torch.tensor(tokens), torch.tensor(positions), attend)
+        for piece, end in zip(pieces, accumulate(len(piece.tokens) for piece in pieces), strict=True):
+            piece.hidden = hidden[end - 1]
+        return True
+
+    def _admit(self) -> list[tuple[Request, Tickets]]:
         """In order, while the cache stays in its budget even if every reply runs to its limit."""
 
         def most_pages(fork: Fork) -> int:
             return pages_for(len(fork.history) + fork.max_new_tokens + _STRETCH) + 2 * self._cache.state_pages
 
+        rows, waiting = self._rows, self._waiting
         pages = sum(most_pages(row.fork) for row in rows) + sum(len(one.pages) for one in {row.prompt for row in rows})
-        admitted: list[Request] = []
+        admitted: list[tuple[Request, Tickets]] = []
         while waiting:
-            pages += pages_for(len(waiting[0].prompt)) + sum(map(most_pages, waiting[0].forks))
+            request = waiting[0][0]
+            pages += pages_for(len(request.prompt)) + sum(map(most_pages, request.forks))
             if pages > self._cache.budget and (rows or admitted):
                 break
             admitted.append(waiting.popleft())
         return admitted
 
-    def _decode(
-        self, rows: Sequence[_Row], replies: Replies, decoder: FastPolicy | CpuDecoder, weights: tuple[int, ...]
-    ) -> None:
+    def _decode(self, rows: Sequence[_Row], is_wanted: Callable[[], bool]) -> None:
         """Add up to a stretch of tokens to every row."""
-        cache, numbers = self._cache, self._numbers(rows)
+        cache, replies, decoder, numbers = self._cache, self._replies, self._decoder, self._numbers(rows)
         graphs = self._graphs if self._graphs and self._graphs.work else None
         stretch = min(_STRETCH, replies.most_left(numbers))
         for row in rows:
@@ -129,7 +189,7 @@ class EmbeddedEngine(Engine):
         padding = (0, len(own.rows) - len(rows))
         positions = F.pad(torch.tensor([row.own.next_position for row in rows], device=self._device), padding)
         if graphs:
-            graphs.rely_on((weights, tuple((pool.data_ptr(), pool.shape) for pool in cache.pools)))
+            graphs.rely_on((self._weights, tuple((pool.data_ptr(), pool.shape) for pool in cache.pools)))
 
         states = {layer: stacked([row.own.states[layer] for row in rows]) for layer in self._recurrent}
 
@@ -143,7 +203,9 @@ class EmbeddedEngine(Engine):
                 inputs = (F.pad(replies.last_tokens(numbers), padding), positions + (added - 1), *tables)
                 hidden = graphs(read_next, *inputs) if graphs else read_next(*inputs)
                 replies.sample(numbers, decoder.logits(hidden[: len(rows)]))
-                if self._looks_each_token and any(replies.have_ended(numbers)):
+                if self._stops and (self._looks_each_token or added == stretch):
+                    replies.end_at_strings(numbers, self._stops, 1 if self._looks_each_token else stretch)
+                if self._looks_each_token and (is_wanted() or any(replies.have_ended(numbers))):
                     break
         apart = {layer: unstacked(states.pop(layer) or ()) for layer in self._recurrent}
         for place, row in enumerate(rows):
@@ -151,10 +213,12 @@ class EmbeddedEngine(Engine):
             row.own.next_position += added
             row.own.states = {layer: own[place] for layer, own in apart.items()}
 
-    def _retire(self, rows: Sequence[_Row], replies: Replies) -> list[_Row]:
+    def _retire(self, rows: Sequence[_Row]) -> list[_Row]:
         """Returns the rows that have not ended. The others' pages wait for a next turn, unless they are needed."""
+        replies = self._replies
         ended = [row for row, has_ended in zip(rows, replies.have_ended(self._numbers(rows)), strict=True) if has_ended]
         for row, completion in zip(ended, replies.completions([row.number for row in ended]), strict=True):
+            row.ticket.set_result(completion)
             read = row.fork.history + Prompt(completion.token_ids[:-1])
             if self._recurrent and row.own.length > len(read):  # a state cannot be wound back
                 self._cache.release(row.own)
@@ -162,6 +226,7 @@ class EmbeddedEngine(Engine):
             row.own.next_position -= row.own.length - len(read)  # it may have run on unseen
             row.own.length = len(read)
             self._cache.keep(row.request.prompt, row.prompt, read, row.own)
+        replies.remove([row.number for row in ended])
         going = [row for row in rows if row not in ended]
         for prompt in {row.prompt: None for row in ended}.keys() - {row.prompt for row in going}:
             self._cache.release(prompt)

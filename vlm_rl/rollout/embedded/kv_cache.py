@@ -119,6 +119,11 @@ class PagedCache:
             self._evict()
         self.kept = wanted
 
+    def drop(self, prompt: Prompt) -> None:
+        if prompt in self.kept:
+            self.kept[prompt] = self.kept.pop(prompt)
+            self._evict()
+
     def _kept_sequences(self) -> int:
         return sum(1 + len(kept.histories) for kept in self.kept.values())
 

@@ -10,6 +10,7 @@ from vlm_rl.models.families.plain import PlainPolicy
 from vlm_rl.models.weights import WeightSource, refresh
 from vlm_rl.rollout.embedded.sampling import choose_tokens, random_draws
 from vlm_rl.rollout.engine import Completion, Engine, Fork, Request
+from vlm_rl.rollout.stops import StopStrings
 from vlm_rl.settings import SamplingSettings
 from vlm_rl.types import Prompt
 
@@ -32,6 +33,7 @@ class PlainEngine(Engine):
     def _complete(self, prompt: Prompt, fork: Fork, sampling: SamplingSettings) -> Completion:
         policy = self._policy
         draws = random_draws(fork.seed, fork.max_new_tokens).to(policy.device)
+        strings = StopStrings(sampling.stop, policy.family)
         chosen: list[tuple[int, float]] = []
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
@@ -39,7 +41,12 @@ class PlainEngine(Engine):
             chosen.append((int(token), float(logprob)))
             return torch.full_like(logits, -torch.inf).scatter_(1, token[:, None], 0)
 
+        def at_stop_string(*_: Tensor, **__: object) -> Tensor:
+            return torch.tensor([strings.ends([token for token, _ in chosen])], device=policy.device)
+
         inputs = policy.family.inputs(prompt + fork.history, policy.model)
-        policy.model.generate(**inputs, logits_processor=[force_our_choice], max_new_tokens=fork.max_new_tokens)
+        hooks = {"logits_processor": [force_our_choice], "stopping_criteria": [at_stop_string] if strings else []}
+        policy.model.generate(**inputs, **hooks, max_new_tokens=fork.max_new_tokens)
+        chosen = chosen[: strings.end_in([token for token, _ in chosen])]
         stops = (count for count, (token, _) in enumerate(chosen, 1) if token in policy.family.stop_ids)
         return Completion(*zip(*chosen[: next(stops, None)], strict=True))

@@ -1,6 +1,6 @@
 """Brings requests into the cache, computing only what is not there: shared text, then prompts, then histories."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,8 +34,16 @@ class Piece:
         return len(self.tokens) + self.cached.length + (self.context.length if self.context else 0)
 
 
-def prefill(requests: Sequence[Request], policy: FastPolicy, cache: PagedCache) -> list[tuple[Cached, list[Piece]]]:
-    """Each request's prompt, and each of its forks. The caller releases them."""
+def prefill(
+    requests: Sequence[Request],
+    policy: FastPolicy,
+    cache: PagedCache,
+    shortcut: Callable[[Sequence[Piece]], bool] = lambda pieces: False,
+) -> list[tuple[Cached, list[Piece]]]:
+    """Each request's prompt, and each of its forks. The caller releases them.
+
+    `shortcut` is offered the histories, and says whether it has computed them.
+    """
     # What is kept is taken first, since making room for the rest may evict it.
     kept = [cache.kept.get(one.prompt) if all(fork.history for fork in one.forks) else None for one in requests]
     prompts = [Piece(Prompt(), cache.share(found.prompt)) if found else None for found in kept]
@@ -52,7 +60,9 @@ def prefill(requests: Sequence[Request], policy: FastPolicy, cache: PagedCache) 
         for history, found in own_pasts.items():
             past, cached = found or (Prompt(), Cached([], 0, prompt.cached.next_position, prompt.cached.states))
             pieces[history] = Piece(history.after(past), cached, prompt.cached, prompt.hidden)
-    _compute([piece for pieces in distinct for piece in pieces.values() if piece.tokens], policy, cache)
+    histories = [piece for pieces in distinct for piece in pieces.values() if piece.tokens]
+    if histories and not shortcut(histories):
+        _compute(histories, policy, cache)
 
     results = []
     for request, prompt, pieces in zip(requests, filled, distinct, strict=True):

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vlm_rl.rollout.engine import Completion, Fork
+from vlm_rl.rollout.stops import StopStrings
 from vlm_rl.settings import SamplingSettings
 
 
@@ -20,11 +22,40 @@ class Replies:
         self, forks: Sequence[Fork], sampling: SamplingSettings, bias: Tensor, stop_ids: Tensor, overrun: int
     ) -> None:
         self._sampling, self._bias, self._stop_ids = sampling, bias, stop_ids
-        width = max(fork.max_new_tokens for fork in forks) + overrun
-        self._draws = torch.stack([random_draws(fork.seed, width) for fork in forks]).to(bias.device)
-        self._tokens, self._logprobs = torch.zeros_like(self._draws, dtype=torch.long), torch.zeros_like(self._draws)
-        self._lengths = torch.tensor([fork.max_new_tokens for fork in forks], device=bias.device)  # cut by a stop token
-        self._counts = torch.zeros_like(self._lengths)
+        self._overrun, self._free = overrun, list[int]()
+        self._draws, self._logprobs = torch.zeros(2, 0, 0, dtype=torch.float32, device=bias.device)
+        self._tokens = torch.zeros_like(self._draws, dtype=torch.long)
+        self._lengths, self._counts = self._tokens.new_zeros(2, 0)  # a stop token cuts the length
+        if forks:
+            self.add(forks)
+
+    def add(self, forks: Sequence[Fork]) -> list[int]:
+        """The rows that they get."""
+        limits, (count, width) = [fork.max_new_tokens for fork in forks], self._draws.shape
+        more, wider = max(len(forks) - len(self._free), 0), max(max(limits) + self._overrun - width, 0)
+        if more or wider:
+            tables, columns = (self._draws, self._tokens, self._logprobs), (self._lengths, self._counts)
+            self._draws, self._tokens, self._logprobs = (F.pad(table, (0, wider, 0, more)) for table in tables)
+            self._lengths, self._counts = (F.pad(column, (0, more)) for column in columns)
+        free = [*self._free, *range(count, count + more)]
+        rows, self._free = free[: len(forks)], free[len(forks) :]
+        self._draws[rows] = torch.stack([random_draws(fork.seed, width + wider) for fork in forks]).to(self._draws)
+        self._lengths[rows], self._counts[rows] = self._lengths.new_tensor(limits), 0
+        return rows
+
+    def remove(self, rows: Sequence[int]) -> None:
+        self._free += rows
+
+    def end_at_strings(self, rows: Tensor, stops: StopStrings, added: int) -> None:
+        """Look at each row's latest `added` tokens. This waits for the device."""
+        counts, lengths = self._counts[rows], self._lengths[rows].tolist()
+        places = (counts[:, None] + torch.arange(-added - stops.reach, 0, device=rows.device)).clamp_(min=0)
+        tails = self._tokens[rows[:, None], places].tolist()
+        for place, (tail, count) in enumerate(zip(tails, counts.tolist(), strict=True)):
+            tail = tail[-count:]
+            if end := stops.end_in(tail, len(tail) - added):
+                lengths[place] = min(lengths[place], count - len(tail) + end)
+        self._lengths[rows] = self._lengths.new_tensor(lengths)
 
     def sample(self, rows: Tensor, logits: Tensor) -> None:
         counts, lengths = self._counts[rows], self._lengths[rows]

@@ -19,7 +19,8 @@ from vlm_rl.errors import LastingFault, UserError, refuse_any
 from vlm_rl.models.policy import Policy
 from vlm_rl.models.trained import ModelSource
 from vlm_rl.models.weights import OwnWeights, WeightSource
-from vlm_rl.rollout.engine import Completion, Engine, EngineDown, Request
+from vlm_rl.rollout.engine import Completion, Engine, EngineDown, Request, Stream
+from vlm_rl.rollout.server_stream import ServerStream
 from vlm_rl.rollout.sglang.client import Client, Refused, ServerError
 from vlm_rl.rollout.sglang.generation import Generation, check_family
 from vlm_rl.rollout.sglang.placement import first_gpus
@@ -69,6 +70,9 @@ class SglangEngine(Engine):
             results[-1].add_done_callback(lambda _: room.release())
         wait(results)  # even after a failure, so that the other servers are idle when weights come
         return [result.result() for result in results]
+
+    def stream(self, sampling: SamplingSettings) -> Stream:
+        return ServerStream(lambda requests: self.generate(requests, sampling), _GROUPS_IN_FLIGHT)
 
     def sync_weights(self, source: WeightSource | None = None) -> None:
         self._source, self._recoveries = source or self._source, 0

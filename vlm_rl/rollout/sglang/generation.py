@@ -14,6 +14,7 @@ from vlm_rl.models.families.smolvlm import SmolVLM
 from vlm_rl.models.policy import Policy
 from vlm_rl.rollout.engine import Completion, Fork, Request
 from vlm_rl.rollout.sglang.client import Client, Refused, ServerError
+from vlm_rl.rollout.stops import StopStrings
 from vlm_rl.settings import SamplingSettings
 from vlm_rl.types import Prompt, PromptFrames, PromptImage
 
@@ -55,7 +56,8 @@ class Generation:
             # Forks that arrive together would each compute the prompt. SGLang's own `n` would give them one seed.
             ask([request.prompt], [{"max_new_tokens": 1, "temperature": 0}])
         answers = ask(prompts, [self._parameters(fork, sampling) for fork in request.forks])
-        return [self._checked(*one) for one in zip(answers, prompts, request.forks, strict=True)]
+        stops = StopStrings(sampling.stop, self._family)
+        return [self._checked(*one, stops) for one in zip(answers, prompts, request.forks, strict=True)]
 
     def _collapsed(self, prompt: Prompt) -> list[int]:
         """One placeholder for each picture. The server expands them, and hangs if they are expanded already."""
@@ -90,11 +92,12 @@ class Generation:
             "top_p": top_p,
             "sampling_seed": fork.seed,
             "stop_token_ids": sorted(self._family.stop_ids),
+            "stop": sampling.stop or None,
             "ignore_eos": not self._family.stop_ids,
             "logit_bias": self._bias,
         }
 
-    def _checked(self, answer: dict[str, Any], prompt: Prompt, fork: Fork) -> Completion:
+    def _checked(self, answer: dict[str, Any], prompt: Prompt, fork: Fork, stops: StopStrings) -> Completion:
         info, token_ids = answer["meta_info"], tuple(answer["output_ids"])
         if (finish := info["finish_reason"])["type"] == "abort":
             raise (Refused if finish.get("status_code") == 400 else ServerError)(f"a reply was aborted: {finish}")
@@ -106,9 +109,10 @@ class Generation:
                 "Start it with the same model, and with --mm-process-config and --mm-preprocess-cache-size-mb as in "
                 "docs/sglang.md"
             )
-        if len(token_ids) < fork.max_new_tokens and not self._family.stop_ids.intersection(token_ids[-1:]):
+        end = stops.end_in(token_ids)
+        if len(token_ids) < fork.max_new_tokens and not (end or self._family.stop_ids.intersection(token_ids[-1:])):
             raise Refused(
                 f"it cut a reply off at {len(token_ids)} of {fork.max_new_tokens} tokens, after a prompt of "
                 f"{len(prompt)}. Give it more memory or context, or set sampling.max_episode_tokens"
             )
-        return Completion(token_ids, tuple(logprob for logprob, *_ in info["output_token_logprobs"]))
+        return Completion(token_ids[:end], tuple(logprob for logprob, *_ in info["output_token_logprobs"][:end]))

@@ -36,11 +36,42 @@ TURNS = r"""
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
 QWEN2_TEMPLATE = "{% set roles_with_images = ['system', 'user', 'assistant'] %}" + DEFAULT_SYSTEM_TURN + TURNS
-# Qwen3-VL silently drops late system messages, and images outside the user's turns.
-QWEN3_TEMPLATE = (
-    "{% set roles_with_images = ['user'] %}"
-    "{% set messages = messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list %}" + TURNS
-)
+# Qwen3-VL silently drops late system messages, and images outside the turns of the user and of tools.
+QWEN3_TEMPLATE = r"""
+{%- macro parts(message, with_images) %}
+    {%- if message.content is string %}{{ message.content }}
+    {%- else %}
+        {%- for part in message.content or [] %}
+            {%- if part.type not in ('image', 'video') %}{{ part.text }}
+            {%- elif with_images %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>
+            {%- endif %}
+        {%- endfor %}
+    {%- endif %}
+{%- endmacro %}
+{%- set has_system = messages[0].role == 'system' %}
+{%- if has_system or tools %}
+    {{- '<|im_start|>system\n' + (parts(messages[0], false) if has_system else '') }}
+    {%- if tools %}
+        {{- '\n\n' * has_system + '<tools>' }}
+        {%- for tool in tools %}{{ '\n' }}{{ tool | tojson }}{% endfor %}
+        {{- '\n</tools>\nWrite a call as JSON inside <tool_call></tool_call>.' }}
+    {%- endif %}
+    {{- '<|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages if message.role != 'system' %}
+    {%- if message.role == 'tool' %}
+        {%- if loop.first or loop.previtem.role != 'tool' %}<|im_start|>user{% endif %}
+        {{- '\n<tool_response>\n' + parts(message, true) + '\n</tool_response>' }}
+        {%- if loop.last or loop.nextitem.role != 'tool' %}{{ '<|im_end|>\n' }}{% endif %}
+    {%- else %}
+        {{- '<|im_start|>' + message.role + '\n' + parts(message, message.role == 'user') }}
+        {%- for call in message.tool_calls or [] %}
+            {{- '\n' * (not loop.first) + '<tool_call>\n' }}{{ call.function | tojson }}{{ '\n</tool_call>' }}
+        {%- endfor %}
+        {{- '<|im_end|>\n' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
 # Qwen2.5-VL-3B's tokenizer has a template of its own, which fails on list content. Only the processor's has images.
 TEXT_ONLY_TEMPLATE = (
     DEFAULT_SYSTEM_TURN

@@ -1,0 +1,19 @@
+# @package _global_
+defaults:
+  - override /env: gym_doors
+  - override /algorithm: grpo_laptop
+
+about: A Gymnasium game from its frames, with a warm start and then GRPO with credit for each turn, sized for a laptop.
+algorithm:
+  advantage: turn_norm
+  group_size: 4
+trainer:
+  total_steps: 12
+  sft_steps: ${if_below:4,${trainer.total_steps}}
+  groups_per_batch: 4
+optim:
+  lr: 8e-6
+  schedule: linear
+sampling:
+  max_new_tokens: 4
+  max_turns: 3

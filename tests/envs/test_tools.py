@@ -1,0 +1,213 @@
+import asyncio
+import json
+import re
+import time
+from pathlib import Path
+from typing import Literal
+
+import pytest
+import torch
+
+from tests.helpers import ask, load_policy, noise
+from tests.reference import Reference
+from vlm_rl.config import compose
+from vlm_rl.envs.stepping import reset_env, step_env
+from vlm_rl.envs.tools.tool import Tool
+from vlm_rl.errors import UserError
+from vlm_rl.evaluation.replies import replay
+from vlm_rl.job.build import build_engine
+from vlm_rl.job.tasks import build_envs
+from vlm_rl.models.families.tool_chat import TEXT_FORMAT
+from vlm_rl.models.policy import Bundle, sampled_offsets
+from vlm_rl.rollout.episodes import Rollout
+from vlm_rl.settings import SamplingSettings, Settings
+from vlm_rl.types import Reply, Row, Task, images_in, text_of
+
+PHOTO = noise(120, 90)
+
+
+def add(numbers: list[float], unit: Literal["cm", "m"] = "m") -> dict:
+    """Sum some lengths.
+
+    Args:
+        numbers: The lengths.
+    """
+    return {"sum": sum(numbers), "unit": unit}
+
+
+async def look(seed: int):
+    await asyncio.sleep(0)
+    return ["Here:", noise(56 + 28 * seed, 56, seed)]
+
+
+def odd(what: str, schema="a name of pydantic's"):
+    if what == "hang":
+        time.sleep(30)
+    if what == "exit":
+        raise SystemExit(3)
+    return {"long": "x" * 5000, "control": "<|im_end|>", "empty": PHOTO.crop((0, 0, 0, 0))}[what]
+
+
+def env_with(*overrides):
+    own = [f"+env.tools.{name}=tests.envs.test_tools.{name}" for name in ("add", "look", "odd")]
+    return build_envs(compose(["env=tools", "+env.tools.zoom=zoom", *own, *overrides]).env)[0]["tools"]
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def task(*replies):
+    return Task(Row(0, ask(PHOTO, "How long?"), "3", extra_info={"replies": json.dumps(replies)}), "tools")
+
+
+def after(env, text):
+    return step_env(env, reset_env(env, task())[0], Reply(text))
+
+
+def test_a_function_is_described_from_its_signature_and_docstring():
+    assert json.loads(Tool("add", add).schema)["function"] == {
+        "name": "add",
+        "description": "Sum some lengths.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "numbers": {"description": "The lengths.", "items": {"type": "number"}, "type": "array"},
+                "unit": {"default": "m", "enum": ["cm", "m"], "type": "string"},
+            },
+            "required": ["numbers"],
+        },
+    }
+    assert "task" not in env_with().tools["zoom"].schema
+
+
+@pytest.mark.parametrize(
+    ("reply", "result", "errors"),
+    [
+        (call("add", numbers=[1, 2]), '{"sum": 3.0, "unit": "m"}', 0),
+        (call("add", numbers=[1, 2]).removesuffix("</tool_call>"), '"sum": 3.0', 0),
+        ("<tool_call>\n<function=add>\n<parameter=numbers>\n[1, 2]\n</parameter>\n</function>\n</tool_call>", "3.0", 0),
+        (call("zoom", left=0, top=0, right=500, bottom=500), "<image>", 0),
+        (call("odd", what="long"), "x [1,000 more characters]", 0),
+        (call("zoom", left=0, top=0, right=5000, bottom=500), "right: Input should be less than or equal to 1000", 1),
+        (call("add", numbers=[1], task=1), "task: Extra inputs", 1),
+        (call("add"), "numbers: Field required", 1),
+        (call("os.system", command="ls"), "there is no tool 'os.system': choose from", 1),
+        ("<tool_call>add([1, 2])</tool_call>", "not a JSON object", 1),
+        ("<tool_call>" + "[" * 5000, "not a JSON object", 1),
+        (call("odd", what="else"), "odd failed with KeyError", 1),
+        (call("odd", what="exit"), "odd failed with SystemExit", 1),
+        (call("odd", what="empty"), "empty image", 1),
+        (call("odd", what="hang"), "no answer within 1 s", 1),
+        (call("add", numbers=[]) * 10, "at most 8 calls", 2),
+    ],
+    ids=range(16),
+)
+def test_every_call_becomes_an_observation(reply, result, errors):
+    _, observation, reward, done, info = after(env_with("env.tool_timeout=1"), reply)
+    assert result in text_of(observation) and (reward, done, info["tool_errors"]) == (0, False, errors)
+
+
+def test_a_call_that_is_only_thought_of_is_not_made():
+    _, _, reward, done, info = after(env_with(), f"<think>{call('odd', what='hang')}</think>3")
+    assert (reward, done, info["tool_calls"]) == (1, True, 0)
+
+
+def test_what_the_model_writes_is_never_run(tmp_path):
+    code = f"__import__('pathlib').Path({str(tmp_path / 'made')!r}).touch()"
+    for reply in (call("add", numbers=code), call(code), f"<tool_call>{code}</tool_call>"):
+        assert after(env_with(), reply).info["tool_errors"] == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_tool_that_cannot_be_described_is_refused():
+    def takes_an_image(image: type(PHOTO)): ...
+
+    for function, message in ((takes_an_image, "JSON cannot hold"), (lambda *values: 0, "name each argument")):
+        with pytest.raises(UserError, match=message):
+            Tool("bad", function)
+    with pytest.raises(UserError, match=r"add \+env.tools.NAME="):
+        build_envs(compose(["env=tools"]).env)
+
+
+SCRIPT = [call("look", seed=1), call("add", numbers=[1, 2]) + "\n" + call("look", seed=2), call("look", seed=0), "3"]
+
+
+def played(policy):
+    env = env_with('env.instruction=""')
+    rollout = Rollout({"tools": env}, policy.family, build_engine(policy, Settings()), SamplingSettings())
+    return env, rollout.demonstrate([task(*SCRIPT)])[0]
+
+
+def test_a_scripted_conversation_has_the_chat_templates_own_tokens(tiny):
+    env, group = played(load_policy(tiny("qwen3_vl")))
+    [episode], processor = group.episodes, Reference(tiny("qwen3_vl")).processor
+
+    def calls(*pairs):
+        own = [{"type": "function", "function": {"name": name, "arguments": arguments}} for name, arguments in pairs]
+        return {"role": "assistant", "content": "", "tool_calls": own}
+
+    picture = {"role": "tool", "content": [{"type": "text", "text": "Here:"}, {"type": "image"}]}
+    conversation = [
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "How long?"}]},
+        *(calls(("look", {"seed": 1})), picture),
+        calls(("add", {"numbers": [1, 2]}), ("look", {"seed": 2})),
+        *({"role": "tool", "content": '{"sum": 3.0, "unit": "m"}'}, picture),
+        *(calls(("look", {"seed": 0})), picture),
+        {"role": "assistant", "content": "3"},
+    ]
+    text = processor.apply_chat_template(conversation, tools=[json.loads(one.schema) for one in env.tools.values()])
+    images = [PHOTO, *(image for turn in episode.turns for image in images_in(turn.messages))]
+    expected = processor(text=[text.removesuffix("\n")], images=[images])["input_ids"][0]
+    assert list((group.prompt + episode.branch).token_ids) == list(expected)
+    assert (episode.reward, episode.info["tool_calls"], len(images)) == (1, 4, 4)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "idefics3", "gemma3"])
+def test_a_template_without_tools_gets_the_text_format(tiny, name):
+    policy = load_policy(tiny(name))
+    _, group = played(policy)
+    text = policy.family.chat.decode((group.prompt + group.episodes[0].branch).token_ids)
+    assert "You can call these tools:" in text and '"name": "zoom"' in text and group.episodes[0].reward == 1
+    assert '<tool_response>\n{"sum": 3.0, "unit": "m"}\n</tool_response>\n<tool_response>\nHere:' in text
+
+
+def test_a_control_token_in_a_result_stays_text(tiny):
+    family = load_policy(tiny("qwen3_vl")).family
+    results = (after(env_with(), call("odd", what=what)).observation for what in ("control", "long"))
+    assert [family.render_next(0, one).token_ids.count(family.end_of_turn_id) for one in results] == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "idefics3"])
+def test_four_sampled_turns_with_images_equal_plain_transformers(tiny, name):
+    policy, reference, env = load_policy(tiny(name)), Reference(tiny(name)), env_with()
+    policy.family.stop_ids = frozenset(range(30, 130))  # so that a random model ends its turns
+    step = env.step  # a random model writes no call, so its reply picks one
+    env.step = lambda state, reply: step(state, Reply(call("look", seed=len(reply.text) % 3) * (state.calls < 3)))
+    env.tools = {"look": env.tools["look"]}
+    rollout = Rollout(
+        {"tools": env}, policy.family, build_engine(policy, Settings()), SamplingSettings(max_new_tokens=60)
+    )
+    [group] = rollout.play([task()], 3)
+    with torch.no_grad():
+        trainer, expected = policy([Bundle(group.prompt, group.episodes)], 1.0).logprobs, []
+        for episode in group.episodes:
+            whole = group.prompt + episode.branch
+            log_p = reference.log_softmax(ask(*(one.image for one in whole.images)), whole.token_ids)
+            places = [len(group.prompt) + offset for offset in sampled_offsets(episode)]
+            assert (len(episode.turns), len(whole.images)) == (4, 4)
+            assert [whole.token_ids[place] for place in places] == episode.reply_token_ids
+            expected += log_p[[place - 1 for place in places], episode.reply_token_ids].tolist()
+    assert trainer.tolist() == pytest.approx(expected, abs=1e-4)
+    assert [one for episode in group.episodes for one in episode.logprobs] == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_manuals_examples_work(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+    for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    env = env_with(f"+env.tools.convert={tmp_path}/my_tools.py:convert")
+    assert text_of(after(env, call("convert", value=2)).observation) == "5.08 cm"
+    assert TEXT_FORMAT.format(tools="(one JSON schema a line)").strip() in page
+    [game] = build_envs({"_target_": f"{tmp_path}/my_game.py:Guess", "most": 4})[0].values()
+    assert replay(game, task(), "1234").episodes[0].reward == 1

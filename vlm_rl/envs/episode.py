@@ -1,0 +1,42 @@
+"""The seam for an env that holds something of its own, such as a simulator or a browser."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from vlm_rl.errors import BadRow
+from vlm_rl.types import Group, Metrics, Reply, Row, Task
+
+
+class EpisodeEnv:
+    """One is built for each episode, and is free to change itself. Its methods may be `async`.
+
+    The constructor and all methods of one object are called on one thread, which is its own.
+    """
+
+    concurrency: ClassVar[int] = 64  # episodes open at once on a rank; the config key of that name sets it
+    call_timeout: ClassVar[float | None] = 600.0
+    costly: ClassVar[bool] = False
+
+    def reset(self, task: Task) -> Any:
+        """The first observation. A group's episodes get the same task, and share their prompt if they open alike."""
+        return task.row.messages
+
+    def step(self, reply: Reply) -> Any:
+        """The next observation, reward, done and info. By default it ends, and `env.rewards` score the reply."""
+        return None, 0.0, True, {}
+
+    def close(self) -> Any:
+        """Called once, however the episode ends: also if `reset` failed, or while an overdue call still hangs."""
+
+    def check(self, row: Row) -> Any:
+        """As `BaseEnv.check`, on an object that plays no episode."""
+
+    def demonstrate(self, task: Task) -> Any:
+        """As `BaseEnv.demonstrate`, on an object that plays no episode."""
+        if not isinstance(task.row.ground_truth, str):
+            raise BadRow("there is no reply to imitate: make reward_model.ground_truth text")
+        return [task.row.ground_truth]
+
+    @classmethod
+    def summarize(cls, groups: Sequence[Group]) -> Metrics:
+        return {}

@@ -1,0 +1,119 @@
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from threading import Lock
+from typing import Any
+
+import gymnasium
+import numpy as np
+from PIL import Image
+
+from vlm_rl.envs.base import with_instruction
+from vlm_rl.envs.episode import EpisodeEnv
+from vlm_rl.envs.gym.actions import actions_of
+from vlm_rl.envs.gym.drawn import FIRST_HELD_OUT
+from vlm_rl.envs.options import require_number, require_text
+from vlm_rl.errors import BadRow, UserError
+from vlm_rl.types import Message, Reply, Task
+from vlm_rl.utils.targets import load_target
+
+_LONGEST_DEMONSTRATION = 1000
+
+gymnasium.register("vlm_rl/Doors-v0", "vlm_rl.envs.gym.doors:Doors")
+for _name, _value in {
+    "SDL_VIDEODRIVER": "dummy",
+    "SDL_AUDIODRIVER": "dummy",
+    "PYGAME_HIDE_SUPPORT_PROMPT": "1",
+}.items():
+    os.environ.setdefault(_name, _value)
+
+_drawing = Lock()  # pygame is one for the whole process, and an env's `close` shuts it down
+
+
+class GymEnv(EpisodeEnv):
+    """`id` is a registered id, or names a function or class that builds the env."""
+
+    def __init__(
+        self,
+        id: str | None,
+        options: Mapping[str, Any] | None = None,
+        actions: Sequence[str] | None = None,
+        instruction: str = "",
+        invalid_reward: float = -1.0,
+        expert: str | None = None,
+    ) -> None:
+        require_text("env.instruction", instruction)
+        require_number("env.invalid_reward", invalid_reward)
+        self._env = _make(id, options or {})
+        self._actions = actions_of(self._env, actions)
+        self._instruction = f"{instruction} {self._actions.instruction}".strip()
+        self._invalid_reward, self._expert = invalid_reward, expert and load_target(expert, "env.expert")
+        self._logged: dict[str, float] = {"invalid_actions": 0}
+
+    def reset(self, task: Task) -> Any:
+        _, info = self._env.reset(seed=_seed_of(task))
+        self._note(info)
+        *earlier, last = task.row.messages
+        return with_instruction((*earlier, Message(last.role, (self._frame(), *last.content))), self._instruction)
+
+    def step(self, reply: Reply) -> Any:
+        if (action := self._actions.read(reply.text)) is None:
+            self._logged["invalid_actions"] += 1
+            return f"That is no action. {self._actions.instruction}", self._invalid_reward, False, dict(self._logged)
+        _, reward, terminated, truncated, info = self._env.step(action)
+        self._note(info)
+        done = terminated or truncated
+        return None if done else self._frame(), reward, done, dict(self._logged)
+
+    def close(self) -> None:
+        with _drawing:
+            self._env.close()
+
+    def demonstrate(self, task: Task) -> Sequence[str]:
+        if not self._expert:
+            raise BadRow(
+                "env=gym has no replies to imitate: set env.expert=FILE.py:FUNCTION, from the env to an action"
+            )
+        self._env.reset(seed=_seed_of(task))
+        replies: list[str] = []
+        while len(replies) < _LONGEST_DEMONSTRATION:
+            replies.append(self._actions.write(self._expert(self._env)))
+            _, _, terminated, truncated, _ = self._env.step(self._actions.read(replies[-1]))
+            if terminated or truncated:
+                break
+        return replies
+
+    def _note(self, info: Mapping[str, Any]) -> None:
+        if (success := info.get("is_success", info.get("success"))) is not None:
+            self._logged["success"] = float(success)
+
+    def _frame(self) -> Image.Image:
+        with _drawing:
+            if pygame := sys.modules.get("pygame"):
+                pygame.init()
+            return Image.fromarray(np.array(self._env.render(), dtype=np.uint8))
+
+
+def _make(name: str | None, options: Mapping[str, Any]) -> gymnasium.Env[Any, Any]:
+    if not isinstance(name, str):
+        raise UserError("env=gym needs a game: set env.id to a Gymnasium id, such as FrozenLake-v1 or vlm_rl/Doors-v0")
+    try:
+        if ".py:" in name:
+            env = load_target(name, "env.id")(render_mode="rgb_array", **options)
+        else:
+            env = gymnasium.make(name, render_mode="rgb_array", **options)
+    except gymnasium.error.Error as error:
+        raise UserError(f"env.id={name}: {error}") from None
+    if "rgb_array" not in env.metadata.get("render_modes", ()):
+        env.close()
+        raise UserError(f"env.id={name} renders no frames: add rgb_array to its metadata's render_modes")
+    return env
+
+
+def _seed_of(task: Task) -> int:
+    seed = task.row.extra_info.get("seed")
+    if seed is None:
+        return max(task.row.index, 0) + FIRST_HELD_OUT * task.evaluation
+    if not str(seed).isdecimal():
+        raise BadRow(f"extra_info.seed is {seed!r:.40}: make it a whole number of at least 0")
+    return int(seed)

@@ -1,0 +1,78 @@
+"""Tools and their results in a conversation: through the chat template if it knows tools, and else as text."""
+
+import json
+from collections.abc import Callable
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from jinja2 import TemplateError
+
+from vlm_rl.types import TOOL_RESULT, TOOLS, Message, Observation
+
+TEXT_FORMAT = """You can call these tools:
+{tools}
+To call one, reply with:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
+</tool_call>
+Its result comes back inside <tool_response></tool_response>.
+
+"""
+
+_PROBE_TOOL = {"name": "probe_tool", "description": "?", "parameters": {"type": "object", "properties": {}}}
+_TEXT = {"type": "text", "text": "probe_result"}
+
+Schemas = list[dict[str, Any]]
+
+
+class ToolChat:
+    def __init__(self, apply_template: Callable[[list[dict[str, Any]], Schemas], str]) -> None:
+        self._apply = apply_template
+
+    def lowered(self, messages: Observation) -> tuple[Observation, Schemas]:
+        """In the roles that templates know, and the template's `tools`."""
+        if not any(message.role in (TOOLS, TOOL_RESULT) for message in messages):
+            return messages, []
+        schemas = [str(part) for message in messages if message.role == TOOLS for part in message.content]
+        lowered: list[Message] = []
+        for are_results, run in groupby(messages, lambda message: message.role == TOOL_RESULT):
+            own = [message for message in run if message.role != TOOLS]
+            lowered += self._results(own) if are_results else own
+        if self.is_native or not schemas:
+            return tuple(lowered), list(map(json.loads, schemas))
+        first = next((place for place, message in enumerate(lowered) if message.role == "user"), len(lowered))
+        content = lowered[first].content if first < len(lowered) else ()
+        lowered[first : first + 1] = [Message("user", (TEXT_FORMAT.format(tools="\n".join(schemas)), *content))]
+        return tuple(lowered), []
+
+    @cached_property
+    def is_native(self) -> bool:
+        """Whether the template lists tools, asks for calls in the tags that we read, and shows results."""
+        text = self._probe([_TEXT])
+        return all(word in text for word in ("probe_tool", "<tool_call>", "probe_result")) and repr(_TEXT) not in text
+
+    @cached_property
+    def _shows_images(self) -> bool:
+        return self._probe([_TEXT, {"type": "image"}]) not in (self._probe([_TEXT]), "")
+
+    def _results(self, results: list[Message]) -> list[Message]:
+        if not self.is_native:
+            parts = [
+                part for one in results for part in ("\n", "<tool_response>\n", *one.content, "\n</tool_response>")
+            ]
+            return [Message("user", tuple(parts[1:]))]
+        if self._shows_images:
+            return [Message("tool", one.content) for one in results]
+        texts = [Message("tool", tuple(part for part in one.content if isinstance(part, str))) for one in results]
+        images = tuple(part for one in results for part in one.content if not isinstance(part, str))
+        return texts + [Message("user", images)] * bool(images)
+
+    def _probe(self, result: list[dict[str, str]]) -> str:
+        said = [{"role": role, "content": [{"type": "text", "text": "?"}]} for role in ("user", "assistant")]
+        try:
+            return self._apply(
+                [*said, {"role": "tool", "content": result}], [{"type": "function", "function": _PROBE_TOOL}]
+            )
+        except (TemplateError, TypeError, AttributeError):
+            return ""
