@@ -106,7 +106,8 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     write_provenance(folder, {"path": settings.model.path, **asdict(loader.source)}, data)
     if go_on:
         log.info(f"To resume after an interruption: {go_on}")
-    with RunLog(folder, total_steps, trainer.step, len(tasks.envs) > 1, settings, partial(refresh, folder)) as run_log:
+    report = partial(refresh, folder)
+    with RunLog(folder, total_steps, trainer.step, len(tasks.envs) > 1, settings, report, report) as run_log:
         trainer.run(run_log)
         return run_log.finish()["final_reward"]
 

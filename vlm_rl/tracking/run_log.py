@@ -78,8 +78,8 @@ class RunLog(Log):
     """Log a step before saving its checkpoint: opening the log drops everything after `finished_steps`.
 
     `mixed_envs` keeps the per-env metrics coming in steps that happen to draw from one env alone.
-    `on_checkpoint` writes the report, and may return its path. It is called at the start and the end, after each
-    checkpoint and evaluation, and after a step when that costs little.
+    `on_checkpoint` is called after each checkpoint and at the end, and may return the report's path. `on_progress` is
+    called at the start, after each evaluation, and after a step when that costs little.
     """
 
     episode_log: EpisodeLog
@@ -92,13 +92,14 @@ class RunLog(Log):
         mixed_envs: bool = False,
         settings: Settings | None = None,
         on_checkpoint: Callable[[], object] = lambda: None,
+        on_progress: Callable[[], object] = lambda: None,
     ) -> None:
         check_run_format(folder)
         self.folder = folder.absolute()
         self.episode_log = EpisodeLog(self.folder, total_steps, math.ceil(total_steps / THUMBNAIL_STEPS))
         self._step, self._mixed_envs = finished_steps, mixed_envs
         self._config = without_secrets(plain(asdict(settings))) if settings else {}
-        self._on_checkpoint, self._report_due = on_checkpoint, 0.0
+        self._on_checkpoint, self._on_progress, self._report_due = on_checkpoint, on_progress, 0.0
         self._metrics_path = self.folder / "metrics.jsonl"
         self._history_path = self.folder / "evaluations.jsonl"
         self._events_path = self.folder / "events.jsonl"
@@ -173,7 +174,7 @@ class RunLog(Log):
             view.flush()
 
     def checkpoint_saved(self) -> None:
-        self._report()
+        self._on_checkpoint()
 
     def finish(self) -> Record:
         self.flush()
@@ -199,7 +200,7 @@ class RunLog(Log):
 
     def _report(self) -> None:
         start = time.monotonic()
-        self._on_checkpoint()
+        self._on_progress()
         self._report_due = start + (time.monotonic() - start) / REPORT_SHARE
 
     def _log_events(self, step: int, groups: Sequence[GroupSummary]) -> None:
