@@ -1,10 +1,11 @@
 """InternVL, in its `-hf` checkpoints: square tiles chosen by aspect ratio, and a thumbnail if there are several."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, fromarray
 from torch import Tensor
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import (
     GotOcr2ImageProcessorPil,
@@ -14,6 +15,11 @@ from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import (
 from vlm_rl.errors import UserError
 from vlm_rl.models.families.base import FastFamily, ModelFiles
 from vlm_rl.types import PromptImage
+
+
+@dataclass(frozen=True, slots=True)
+class _Tiled(PromptImage):
+    """Its `image` is the tiles, one below the other."""
 
 
 class InternVL(FastFamily):
@@ -44,12 +50,29 @@ class InternVL(FastFamily):
         rows, columns = image.grid
         return columns * self.image_processor.size.width, rows * self.image_processor.size.height
 
+    def shrunk(self, image: PromptImage) -> PromptImage:
+        tile, tiles = self.image_processor.size, image.num_tokens // self.files.config.image_seq_length
+        if tiles * tile.height * tile.width >= image.image.width * image.image.height:
+            return image
+        pixels = self._tiles(image, do_rescale=False, do_normalize=False).byte().permute(0, 2, 3, 1)
+        return _Tiled(
+            fromarray(pixels.flatten(0, 1).numpy()), image.grid, image.num_tokens, image.digest, image.transient
+        )
+
+    def _tiles(self, image: PromptImage, **options: bool) -> Tensor:
+        images = [image.image]
+        if isinstance(image, _Tiled):
+            (width, height), side = image.image.size, self.image_processor.size.height
+            images = [image.image.crop((0, top, width, top + side)) for top in range(0, height, side)]
+            options["crop_to_patches"] = False
+        return self.image_processor(images=images, return_tensors="pt", **options)["pixel_values"]
+
     def image_text(self, image: PromptImage, placeholder: str) -> str:
         tokenizer = self.files.tokenizer
         return tokenizer.start_image_token + placeholder * image.num_tokens + tokenizer.end_image_token
 
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
-        pixels = self.image_processor(images=[image.image for image in images], return_tensors="pt")["pixel_values"]
+        pixels = torch.cat(list(map(self._tiles, images)))
         pixels = pixels.to(next(model.model.vision_tower.parameters()).device)
         # On a CPU, tiles run fastest alone, while their activations fit its cache.
         parts = pixels.split(len(pixels) if pixels.is_cuda else 1)
