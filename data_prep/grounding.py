@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from vlm_rl.envs.grounding.objects import Located, is_number, true_box
 from vlm_rl.errors import BadRow, UserError
 
 from . import command
-from .cells import join_key
+from .cells import join_key, text
 from .conversion import convert
 from .examples import Example, Outcome
 from .image_refs import ImageFinder, ImageRef
@@ -40,15 +41,15 @@ Pictures = dict[str, list[Picture | BadRow]]  # by split
 def read_coco(source: Source, finder: ImageFinder) -> tuple[Pictures, list[str]]:
     splits: Pictures = {}
     labels: dict[str, None] = {}
-    for name in source.glob("**/*.json"):
+    for name in source.glob("**/*.[jJ][sS][oO][nN]"):
         path = source.fetch(name)
         if PurePosixPath(name).name.startswith(_OTHER_TASKS) and not source.file:
             continue
-        if not (names := {join_key(one.get("id")): one.get("name") for one in json_items(path, "categories")}):
+        if not (names := {join_key(one.get("id")): text(one.get("name")) for one in json_items(path, "categories")}):
             continue
         if (split := _split_of(name)) in splits:
             raise UserError(f"{source.name} has several files for {split}: give --source one of them, such as {name}")
-        labels |= dict.fromkeys(str(label).strip() for label in names.values())
+        labels |= dict.fromkeys(filter(None, names.values()))
         splits[split] = list(_coco_pictures(path, name, names, finder))
     return splits, list(labels)
 
@@ -65,6 +66,8 @@ def _coco_pictures(path: str, name: str, labels: dict[Any, Any], finder: ImageFi
     def located(category: Any, box: Any) -> Located:
         if labels.get(join_key(category)) is None:
             raise BadRow(f"the category {category} has no name: list it under `categories`")
+        with suppress(ValueError, TypeError):  # some tools write numbers as text
+            box = [float(one) if isinstance(one, str) else one for one in box]
         if not (isinstance(box, list) and len(box) == 4 and all(map(is_number, box))):
             raise BadRow(f"a bbox is {box!r:.60}: give x, y, width and height")
         return true_box(labels[join_key(category)], [*box[:2], round(box[0] + box[2], 6), round(box[1] + box[3], 6)])
@@ -88,7 +91,7 @@ def _coco_pictures(path: str, name: str, labels: dict[Any, Any], finder: ImageFi
 
 
 def read_voc(source: Source, finder: ImageFinder) -> tuple[Pictures, list[str]]:
-    files = source.glob("**/*.xml")
+    files = source.glob("**/*.[xX][mM][lL]")
     listed: dict[str, str] = {}
     for name in source.glob("**/ImageSets/Main/*.txt"):
         if (split := PurePosixPath(name).stem) in ("train", "val", "test"):

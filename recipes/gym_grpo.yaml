@@ -1,12 +1,9 @@
 # @package _global_
 defaults:
-  - override /env: gym_doors
-  - override /algorithm: grpo_laptop
+  - override /env: gym_laptop
+  - override /algorithm: grpo_turns_laptop
 
 about: A Gymnasium game from its frames, with a warm start and then GRPO with credit for each turn, sized for a laptop.
-algorithm:
-  advantage: turn_norm
-  group_size: 4
 trainer:
   total_steps: 12
   sft_steps: ${if_below:4,${trainer.total_steps}}

@@ -11,14 +11,17 @@ OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in shipped_folder("c
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_shipped_option_composes(option):
-    settings = compose(
-        ["+recipe=geospot_ppo", option, *["algorithm.teacher=a/model"] * (option == "algorithm=distill")]
-    )
+    needed = {
+        "algorithm=distill": ["algorithm.teacher=a/model"],
+        "env=gym": ["env.id=CartPole-v1"],
+        "env=tools": ["+env.tools.zoom=zoom"],
+    }
+    settings = compose(["+recipe=geospot_ppo", option, *needed.get(option, [])])
     group, _, name = option.partition("=")
     if group in ("algorithm", "backend", "rollout", "curriculum"):
         assert name.startswith(getattr(settings, group).name)
     elif group == "env" and name not in ("mix", "custom", "math"):
-        assert list(Tasks(settings).envs) == [name.removesuffix("_laptop")]
+        assert list(Tasks(settings).envs) == [name.removesuffix("_laptop").replace("pointing", "grounding")]
 
 
 @pytest.mark.parametrize("recipe", recipes_in(shipped_folder("recipes")))

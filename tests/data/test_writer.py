@@ -81,7 +81,7 @@ def test_a_quoted_marker_stays_text(tmp_path, text, count):
 def test_a_newer_format_is_refused(tmp_path):
     write_parquet([record(0)], tmp_path / "a.parquet")
     assert pq.read_metadata(tmp_path / "a.parquet").metadata[writer.VERSION_KEY] == b"1"
-    newer = pq.read_table(tmp_path / "a.parquet").replace_schema_metadata({writer.VERSION_KEY: "2"})
+    newer = pq.read_table(tmp_path / "a.parquet").replace_schema_metadata({writer.VERSION_KEY: "3"})
     pq.write_table(newer, tmp_path / "a.parquet")
-    with pytest.raises(UserError, match=r"format version 2.*upgrade"):
+    with pytest.raises(UserError, match=r"format version 3.*upgrade"):
         open_dataset(tmp_path / "a.parquet")

@@ -21,7 +21,7 @@ def write_coco(folder, **changes):
         "categories": [{"id": 5, "name": "café"}, {"id": 7, "name": "dog"}],
         "annotations": [
             {"image_id": 1, "category_id": 5, "bbox": [10, 20, 30, 40]} | changes,
-            {"image_id": 1, "category_id": 7, "bbox": [0, 0, 50, 40]},
+            {"image_id": 1, "category_id": 7, "bbox": [0, 0, "50", 40]},
             {"image_id": 2, "category_id": 7, "bbox": [0, 0, 99, 79], "iscrowd": 1},
         ],
     }

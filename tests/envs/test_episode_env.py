@@ -30,6 +30,7 @@ from vlm_rl.job.tasks import build_envs
 from vlm_rl.models.policy import Bundle, sampled_offsets
 from vlm_rl.rollout.episodes import Rollout
 from vlm_rl.settings import SamplingSettings, Settings
+from vlm_rl.testing import try_env
 from vlm_rl.types import Row, Task
 
 HERE = "tests.envs.test_episode_env"
@@ -309,3 +310,9 @@ def test_the_check_comes_before_training_and_spares_groups_of_one(tiny, tmp_path
         train_colours(tiny("qwen2_vl"), tmp_path / "groups", *own, "algorithm=grpo")
     assert not (tmp_path / "groups" / "metrics.jsonl").exists()
     assert len(train_colours(tiny("qwen2_vl"), tmp_path / "alone", *own, "algorithm.group_size=1")) == 1
+
+
+def test_a_trial_takes_its_class():
+    assert max(len(one.turns) for group in try_env(Counting).groups for one in group.episodes) == 3
+    with pytest.raises(UserError, match="changed the state"):
+        try_env(Stepping)

@@ -21,6 +21,7 @@ from vlm_rl.models.families.tool_chat import TEXT_FORMAT
 from vlm_rl.models.policy import Bundle, sampled_offsets
 from vlm_rl.rollout.episodes import Rollout
 from vlm_rl.settings import SamplingSettings, Settings
+from vlm_rl.tracking.user_code import keep_code
 from vlm_rl.types import Reply, Row, Task, images_in, text_of
 
 PHOTO = noise(120, 90)
@@ -211,3 +212,10 @@ def test_the_manuals_examples_work(tmp_path):
     assert TEXT_FORMAT.format(tools="(one JSON schema a line)").strip() in page
     [game] = build_envs({"_target_": f"{tmp_path}/my_game.py:Guess", "most": 4})[0].values()
     assert replay(game, task(), "1234").episodes[0].reward == 1
+
+
+def test_a_run_keeps_a_copy_of_its_tools(tmp_path):
+    (tmp_path / "mine.py").write_text("def one():\n    return 1\n")
+    build_envs((settings := compose(["env=tools", f"+env.tools.one={tmp_path}/mine.py:one"])).env)
+    keep_code(settings, tmp_path / "run")
+    assert (tmp_path / "run" / "user_code" / "mine.py").exists()

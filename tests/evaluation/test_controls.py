@@ -29,7 +29,8 @@ def compared(evaluator, folder, model, baseline):
 
 def test_a_constant_policy_is_flagged_though_its_reward_rose(evaluator_of, tmp_path, capsys):
     results = compared(evaluator_of(SKEWED), tmp_path / "out", says("[1]"), says("[2]"))
-    assert levels(results) == {"gain": "good", "images": "bad", "constant_answer": "bad", "collapse": "warning"}
+    doubts = {"relabelled_baseline": "warning", "collapse": "warning"}
+    assert levels(results) == {"gain": "good", "images": "bad", "constant_answer": "bad"} | doubts
     printed = " ".join(capsys.readouterr().out.split())
     assert "The gain does not depend on the image" in printed
     assert 'no better than always answering "[1]", which scores 0.600' in printed
@@ -37,9 +38,12 @@ def test_a_constant_policy_is_flagged_though_its_reward_rose(evaluator_of, tmp_p
 
 def test_a_policy_that_reads_the_image_is_not_flagged(evaluator_of, tmp_path):
     results = compared(evaluator_of(SKEWED), tmp_path / "out", player(), says("[2]"))
-    assert levels(results) == {"gain": "good", "images": "good", "constant_answer": "good"}
-    gaps = {name: own["accuracy"]["mean"] for name, own in results["differences"].items()}
-    assert gaps == pytest.approx({"baseline": 0.9, "shuffled_images": 1, "constant_answer": 0.4})
+    assert levels(results) == dict.fromkeys(
+        ("gain", "relabelled_baseline", "seeing", "images", "constant_answer"), "good"
+    )
+    gaps = {name: own["accuracy"]["mean"] for name, own in results["differences"].items() if "_baseline" not in name}
+    # A lender may have the same label.
+    assert gaps == pytest.approx({"baseline": 0.9, "shuffled_images": 0.65, "constant_answer": 0.4})
 
 
 def test_a_policy_that_reads_the_question_alone_beats_a_constant_but_is_flagged(evaluator_of):

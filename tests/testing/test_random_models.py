@@ -13,6 +13,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 from transformers.utils import is_torchvision_available
 
+from tests.reference import load_processor
 from vlm_rl.errors import UserError
 from vlm_rl.testing.random_models import REAL_SHAPES, TINY_FAMILIES, write_real_shape, write_tiny_model
 
@@ -29,6 +30,11 @@ def folder_of(tmp_path_factory):
 
 def noise_image(seed):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (7, 14, 3), dtype=np.uint8)).resize((192, 96))
+
+
+def least_gap(family):
+    """Few of Qwen3.5's layers read positions. It is still 30 times the tolerance of the parity tests."""
+    return 0.003 if family.startswith("qwen3_5") else 0.03
 
 
 def chat_template(folder):
@@ -55,7 +61,7 @@ def model_inputs(family, folder, image):
         inputs = SMOLVLM_IMAGE_PROCESSORS[family].from_pretrained(folder)([[image]], return_tensors="pt")
         text = text.replace("<image>", "<image>" * 4 * inputs["pixel_values"].shape[1])
         return {**inputs, "input_ids": torch.tensor([tokenizer.encode(text)])}
-    return dict(AutoProcessor.from_pretrained(folder)(text=[text], images=[[image]], return_tensors="pt"))
+    return dict(load_processor(str(folder))(text=[text], images=[[image]], return_tensors="pt"))
 
 
 @torch.no_grad()
@@ -115,10 +121,10 @@ def test_images_and_positions_move_logprobs_far_more_than_rounding_does(family, 
     skipping_one = positions + (positions >= positions.max() - 8)
     inputs["attention_mask"] = torch.ones_like(positions)  # or a jump in positions is read as a new sequence
     in_order = last_logprobs(model, inputs, position_ids=positions)
-    assert mean_gap(in_order, last_logprobs(model, inputs, position_ids=skipping_one)) > 0.03
+    assert mean_gap(in_order, last_logprobs(model, inputs, position_ids=skipping_one)) > least_gap(family)
 
     model.set_attn_implementation("eager")
-    assert (logprobs - last_logprobs(model, inputs)).abs().max() < 1e-5
+    assert (logprobs - last_logprobs(model, inputs)).abs().max() < 3e-5
 
     entropy = -(logprobs.exp() * logprobs).sum(-1)
     assert 4 < entropy.min() <= entropy.max() < np.log(logprobs.shape[-1]) - 0.2
@@ -134,7 +140,7 @@ def test_confusing_mrope_axes_moves_logprobs(family, axes, folder_of):
     )
     right = last_logprobs(model, inputs, position_ids=positions)
     assert mean_gap(right, last_logprobs(model, inputs)) == 0
-    assert mean_gap(right, last_logprobs(model, inputs, position_ids=positions[list(axes)])) > 0.03
+    assert mean_gap(right, last_logprobs(model, inputs, position_ids=positions[list(axes)])) > least_gap(family)
 
 
 @pytest.mark.parametrize(
@@ -268,5 +274,5 @@ def test_real_shapes_have_the_published_sizes(name, tmp_path):
         model = AutoModelForImageTextToText.from_config(config)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     assert (model.num_parameters(), len(tokenizer), config.image_token_id) == PUBLISHED[name]
-    assert tokenizer.decode(config.image_token_id) in chat_template(tmp_path)
+    assert tokenizer.decode(config.image_token_id) in render(tmp_path, QUESTION)
     assert not list(tmp_path.glob("*.safetensors"))

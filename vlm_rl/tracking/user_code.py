@@ -1,6 +1,7 @@
 """A copy of the user's own files that a run was made with."""
 
 import logging
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -50,5 +51,5 @@ def _targets_in(config: Mapping[str, Any]) -> Iterator[str]:
     for key, value in config.items():
         if isinstance(value, Mapping):
             yield from _targets_in(value)
-        elif key == "_target_" and isinstance(value, str):
+        elif isinstance(value, str) and (key == "_target_" or re.fullmatch(r".+\.py:\w+", value)):  # as a tool is named
             yield value

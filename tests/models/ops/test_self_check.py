@@ -47,7 +47,7 @@ def test_a_paged_kernel_gives_way(tiny, monkeypatch, caplog, fault):
 
 @pytest.mark.parametrize("aligned_right", [True, False])
 def test_flash_attention_that_aligns_its_mask_at_the_start_gives_way(tiny, monkeypatch, caplog, aligned_right):
-    def stand_in(query, key, value, queries, keys, scale, causal=True):
+    def stand_in(query, key, value, queries, keys, scale, causal=True, window=None):
         if not aligned_right:
             key, value = (
                 torch.cat([part[:count] for part, count in zip(one.split(keys.each), queries.each, strict=True)])
@@ -60,4 +60,4 @@ def test_flash_attention_that_aligns_its_mask_at_the_start_gives_way(tiny, monke
     monkeypatch.setattr(attention, "takes_flash", lambda device, _: device not in attention.WITHOUT_FLASH)
     self_check.check_flash_attention.cache_clear()
     assert_right(load_policy(tiny("qwen2_vl")), tiny("qwen2_vl"))
-    assert ("FlashAttention differs" in caplog.text) != aligned_right
+    assert ("FlashAttention differs" in caplog.text) != aligned_right and "does not run" not in caplog.text

@@ -155,7 +155,7 @@ def test_a_server_that_is_absent_or_silent_ends_the_wait(tiny, tmp_path):
     with socket.socket() as own:
         own.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{own.getsockname()[1]}"
-        for family, message in [("qwen3_vl", "no SGLang server answers"), ("llava", "serves Qwen-VL and SmolVLM")]:
+        for family, message in [("qwen3_vl", "no SGLang server answers"), ("llava", "it is on the plain path")]:
             with pytest.raises(UserError, match=message):
                 train_colours(tiny(family), tmp_path / family, "rollout=sglang", f"rollout.url={url}")
         own.listen()
