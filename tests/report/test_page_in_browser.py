@@ -335,8 +335,7 @@ def test_boxes_and_points_are_drawn_where_they_lie(visit, tmp_path):
     write_pictures(folder, ["picture0"], side=200)
     page = visit(refresh(folder))
     page.locator(".drawing").scroll_into_view_if_needed()
-    place = "node => node.getBoundingClientRect().toJSON()"
-    picture, box = (page.locator(f".drawing {name}").evaluate(place) for name in ("img", "rect.truth"))
+    picture, box = (page.locator(f".drawing {name}").bounding_box() for name in ("img", "rect.truth"))
     assert (box["x"] - picture["x"], box["y"] - picture["y"], box["width"]) == pytest.approx((50, 100, 100), abs=5)
     assert page.locator(".drawing circle.found").count() == 1 and page.locator(".drawing b").count() == 0
     page.click(".boxes button")
