@@ -124,7 +124,8 @@ def test_images_and_positions_move_logprobs_far_more_than_rounding_does(family, 
     assert mean_gap(in_order, last_logprobs(model, inputs, position_ids=skipping_one)) > least_gap(family)
 
     model.set_attn_implementation("eager")
-    assert (logprobs - last_logprobs(model, inputs)).abs().max() < 3e-5
+    rounding = 3e-5 if family.startswith("qwen3_5") else 1e-5
+    assert (logprobs - last_logprobs(model, inputs)).abs().max() < rounding
 
     entropy = -(logprobs.exp() * logprobs).sum(-1)
     assert 4 < entropy.min() <= entropy.max() < np.log(logprobs.shape[-1]) - 0.2
