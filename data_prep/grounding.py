@@ -42,9 +42,9 @@ def read_coco(source: Source, finder: ImageFinder) -> tuple[Pictures, list[str]]
     splits: Pictures = {}
     labels: dict[str, None] = {}
     for name in source.glob("**/*.[jJ][sS][oO][nN]"):
-        path = source.fetch(name)
         if PurePosixPath(name).name.startswith(_OTHER_TASKS) and not source.file:
             continue
+        path = source.fetch(name)
         if not (names := {join_key(one.get("id")): text(one.get("name")) for one in json_items(path, "categories")}):
             continue
         if (split := _split_of(name)) in splits:

@@ -25,6 +25,11 @@ def boxed_answer(text: str) -> str | None:
     return None
 
 
+def without_thinking(text: str) -> str:
+    """What is said after the last thought, and before one that was cut off."""
+    return text.rpartition("</think>")[2].partition("<think>")[0]
+
+
 def without_unfinished_thinking(text: str) -> str:
     """A thought that was cut off holds no answer."""
     done, tag, rest = text.rpartition("</think>")
@@ -38,8 +43,7 @@ def untagged(label: str) -> str:
 
 def final_answer(text: str) -> str:
     """A reply without its thinking, answer tags, box, emphasis, or anything up to its last "Answer:" label."""
-    text = text.rpartition("</think>")[2].partition("<think>")[0]
-    text = text.rpartition("<answer>")[2].partition("</answer>")[0]
+    text = without_thinking(text).rpartition("<answer>")[2].partition("</answer>")[0]
     text = (boxed_answer(text) or text).replace("**", "").strip()
     text = _ANSWER_LABEL.split(text)[-1].strip()
     wrapped = _WRAPPED.fullmatch(text.removesuffix("."))

@@ -57,13 +57,17 @@ class BaseEnv:
 
     def demonstrate(self, task: Task) -> Sequence[str]:
         """The replies of an ideal episode, one a turn, for `algorithm=sft`."""
-        if not isinstance(task.row.ground_truth, str):
-            raise BadRow("there is no reply to imitate: make reward_model.ground_truth text")
-        return [task.row.ground_truth]
+        return [label_as_reply(task.row)]
 
     def summarize(self, groups: Sequence[Group]) -> Metrics:
         """Evaluation figures that are not plain means of `info`, such as consistency."""
         return {}
+
+
+def label_as_reply(row: Row) -> str:
+    if not isinstance(row.ground_truth, str):
+        raise BadRow("there is no reply to imitate: make reward_model.ground_truth text")
+    return row.ground_truth
 
 
 def as_observation(value: Any) -> Observation:

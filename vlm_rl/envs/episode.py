@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from vlm_rl.errors import BadRow
+from vlm_rl.envs.base import label_as_reply
 from vlm_rl.types import Group, Metrics, Reply, Row, Task
 
 
@@ -33,9 +33,7 @@ class EpisodeEnv:
 
     def demonstrate(self, task: Task) -> Any:
         """As `BaseEnv.demonstrate`, on an object that plays no episode."""
-        if not isinstance(task.row.ground_truth, str):
-            raise BadRow("there is no reply to imitate: make reward_model.ground_truth text")
-        return [task.row.ground_truth]
+        return [label_as_reply(task.row)]
 
     @classmethod
     def summarize(cls, groups: Sequence[Group]) -> Metrics:

@@ -154,11 +154,12 @@ def check_stages(settings: Settings, sampler: TaskSampler, peers: Peers = ALONE)
 
 def check_states(settings: Settings, tasks: Tasks, dataset: Dataset) -> None:
     """One row of each env. An episode that is alone in its group shares its state with none."""
+    stepping = {name: env for name, env in tasks.envs.items() if has_own_step(env)}
+    if not stepping or max(settings.algorithm.group_size, settings.eval.samples_per_row) <= 1:
+        return
     router, stage = Router(dataset, tasks.routes, allow_empty=True), Curriculum(settings.curriculum).stage(0)
-    for name, env in (
-        tasks.envs.items() if max(settings.algorithm.group_size, settings.eval.samples_per_row) > 1 else ()
-    ):
-        for index in router.route_rows(name)[:1] if has_own_step(env) else ():
+    for name, env in stepping.items():
+        for index in router.route_rows(name)[:1]:
             if isinstance(row := dataset.row_or_fault(int(index)), Row):
                 refuse_changed_state(env, Task(row, name, stage, settings.seed))
 

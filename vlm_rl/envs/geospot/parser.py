@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from vlm_rl.envs.answers import without_thinking
 from vlm_rl.envs.geospot.coordinates import read_position
 from vlm_rl.envs.geospot.fields import Name, assign_fields
 from vlm_rl.envs.geospot.mentions import find_mentions, inside
@@ -51,7 +52,7 @@ class Guess:
 @functools.lru_cache(maxsize=1024)
 def parse_reply(reply: str, unlisted: tuple[Place, ...] = ()) -> Guess:
     """`unlisted` are places to know beside the gazetteer's."""
-    text = reply.rpartition("</think>")[2].partition("<think>")[0].replace("\r", "").replace("\\boxed", " answer: ")
+    text = without_thinking(reply).replace("\r", "").replace("\\boxed", " answer: ")
     position, text = read_position(_JSON_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text))
 
     stated: dict[str, list[Name]] = defaultdict(list)  # under the field's label, or as the answer

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any, NamedTuple
 
+from vlm_rl.envs.answers import without_thinking
+
 _FUNCTION = re.compile(r"<function=([^>\n]*)>")
 _PARAMETER = re.compile(r"([^>\n]*)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _FORM = 'write {"name": ..., "arguments": {...}} inside <tool_call></tool_call>'
@@ -16,7 +18,7 @@ class Call(NamedTuple):
 
 def call_texts(reply: str) -> list[str]:
     """What each pair of tags holds. A call that is only thought of is none."""
-    said = reply.rpartition("</think>")[2].partition("<think>")[0]
+    said = without_thinking(reply)
     return [rest.partition("</tool_call>")[0].strip() for rest in said.split("<tool_call>")[1:]]
 
 

@@ -11,7 +11,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from vlm_rl.errors import BadRow
 from vlm_rl.types import VideoInfo
 
-_MAX_ASPECT_RATIO = 200
+MAX_ASPECT_RATIO = 200  # `smart_resize` raises beyond it
 
 
 class Qwen2Video:
@@ -46,7 +46,7 @@ class Qwen2Video:
         )
 
     def _size(self, info: VideoInfo) -> tuple[int, int]:
-        if max(info.size) > _MAX_ASPECT_RATIO * min(info.size):
+        if max(info.size) > MAX_ASPECT_RATIO * min(info.size):
             raise BadRow("its video is {} x {} pixels, too thin for this model: crop it".format(*info.size))
         return info.size
 

@@ -14,12 +14,10 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from vlm_rl.errors import UserError
 from vlm_rl.models.families.base import FastFamily, ModelFiles
-from vlm_rl.models.families.qwen_video import Qwen2Video, Qwen3Video
+from vlm_rl.models.families.qwen_video import MAX_ASPECT_RATIO, Qwen2Video, Qwen3Video
 from vlm_rl.models.ops.attention import WINDOWED
 from vlm_rl.types import FramePlan, Prompt, PromptFrames, PromptImage, Video, VideoInfo
 from vlm_rl.utils.frames import resize_frame
-
-_MAX_ASPECT_RATIO = 200  # the image processor raises beyond it
 
 
 class QwenVL(FastFamily):
@@ -58,7 +56,7 @@ class QwenVL(FastFamily):
         size.shortest_edge = min(min_pixels or size.shortest_edge, size.longest_edge)
 
     def lay_out(self, image: Image) -> PromptImage:
-        if min(image.size) < (thinnest := math.ceil(max(image.size) / _MAX_ASPECT_RATIO)):
+        if min(image.size) < (thinnest := math.ceil(max(image.size) / MAX_ASPECT_RATIO)):
             image = image.resize((max(image.width, thinnest), max(image.height, thinnest)))
         size, side = self.image_processor.size, self._token_side
         height, width = smart_resize(image.height, image.width, side, size.shortest_edge, size.longest_edge)
