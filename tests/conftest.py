@@ -11,7 +11,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 def pytest_collection_modifyitems(items):
     """Under `-n 2 --dist loadgroup`, tests that share ranks or servers stay on one worker."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("sglang" if item.path.parent.name == "sglang" else item.path.stem))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 def pytest_runtest_setup(item):

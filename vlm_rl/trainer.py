@@ -101,6 +101,7 @@ class Trainer:
 
     def _evaluate(self, log: Log, step: int, name: str, with_control: bool = False) -> None:
         if self.evaluate:
+            self.collector.finish_sampling()
             log_evaluation(log, step, name, evaluation := self.evaluate(with_control=with_control))
             self.callbacks.on_eval(step, evaluation.results)
 

@@ -228,7 +228,7 @@ StopReason = Literal["done", "length", "context", "turns", "error"]
 class Episode:
     turns: list[Turn] = field(default_factory=list)
     stop_reason: StopReason = "done"
-    policy_version: int = 0
+    policy_version: int = 0  # when it began; later tokens may be from newer weights
     targets: Targets | None = None  # only in the copies that a `Batch` holds; None keeps it out of the loss
 
     @property

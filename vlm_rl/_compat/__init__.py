@@ -107,5 +107,5 @@ def _add_second_name(owner: Any, name: str, new_name: str) -> None:
         if (name in own) != (new_name in own):
             setattr(subclass, *((new_name, own[name]) if name in own else (name, own[new_name])))
 
-    setattr(owner, name, vars(owner)[new_name])
+    setattr(owner, name, getattr_static(owner, new_name))
     owner.__init_subclass__ = classmethod(on_subclass)

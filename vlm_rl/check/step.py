@@ -116,7 +116,7 @@ def _one_rank(rows: Sequence[tuple[int, str]], settings: Settings) -> str:
     room = torch.cuda.get_device_properties(loader.device).total_memory if on_gpu else host_memory() // settings.nproc
     peaks, sizes, errors = zip(*all_gather((peak, record.sizes, record.errors)), strict=True)
     prompts, turns, replies = zip(*(size for theirs in sizes for size in theirs), strict=True)
-    beside = ", beside SGLang's own" if settings.rollout.name == "sglang" else ""
+    beside = "" if settings.rollout.name == "embedded" else ", beside the server's own"
     lines = [
         f"One step at the worst case: {len(prompts):,} episodes, with up to {max(prompts):,} prompt tokens and "
         f"{max(replies):,} reply tokens in {max(turns)} turn(s)",

@@ -63,6 +63,16 @@ def validate(settings: Settings) -> None:
             settings.rollout.name == "sglang" and len(settings.sampling.stop) > 32,
             "SGLang takes at most 32 strings in sampling.stop: remove some",
         ),
+        (
+            settings.rollout.name == "vllm" and (settings.sampling.top_k > 0 or settings.sampling.top_p < 1),
+            "vLLM has no log-probs from before top-k and top-p, so the importance ratio would be wrong: "
+            "set sampling.top_k=0 sampling.top_p=1, or rollout=sglang",
+        ),
+        (
+            settings.rollout.name == "vllm"
+            and any(0 < one < 0.01 or one > 2 for one in (settings.sampling.temperature, settings.eval.temperature)),
+            "vLLM takes a temperature of 0, or from 0.01 to 2: change sampling.temperature or eval.temperature",
+        ),
         ("" in settings.sampling.stop, "sampling.stop holds an empty string, which would end every reply: remove it"),
     )
 

@@ -41,6 +41,9 @@ from vlm_rl.rollout.embedded.engine import EmbeddedEngine
 from vlm_rl.rollout.embedded.plain import PlainEngine
 from vlm_rl.rollout.engine import Engine
 from vlm_rl.rollout.episodes import Rollout
+from vlm_rl.rollout.server.engine import ServerEngine
+from vlm_rl.rollout.sglang import SglangEngine
+from vlm_rl.rollout.vllm import VllmEngine
 from vlm_rl.settings import LoraSettings, ModelSettings, Settings
 from vlm_rl.settings.algorithm import TEACHER, AlgorithmSettings
 from vlm_rl.trainer import Evaluate, Trainer
@@ -51,6 +54,7 @@ from vlm_rl.utils.signals import heed_stop_request
 
 log = logging.getLogger(__name__)
 
+SERVER_ENGINES: dict[str, type[ServerEngine]] = {"sglang": SglangEngine, "vllm": VllmEngine}
 _STALE_IMPORTANCE_CAP = 2.0
 
 
@@ -81,9 +85,7 @@ def open_engine(policy: Policy, loader: ModelLoader, settings: Settings) -> Engi
     """The engine that the settings choose. Sync its weights before sampling, and close it after."""
     if settings.rollout.name == "embedded":
         return build_engine(policy, settings)
-    from vlm_rl.rollout.sglang import SglangEngine
-
-    return SglangEngine(policy, loader.source, settings)
+    return SERVER_ENGINES[settings.rollout.name](policy, loader.source, settings)
 
 
 @contextmanager
@@ -129,10 +131,8 @@ def checked_sampler(
     settings: Settings, tasks: Tasks, dataset: Dataset, loader: ModelLoader, peers: Peers = ALONE
 ) -> TaskSampler:
     """A sampler whose data set has passed the check of a sample of its rows."""
-    if settings.rollout.name == "sglang":
-        from vlm_rl.rollout.sglang.generation import check_family
-
-        check_family(loader.family, dataset.has_video)
+    if server := SERVER_ENGINES.get(settings.rollout.name):
+        server.check_family(loader.family, dataset.has_video)
     training = dataset.key == "data.train"
     data = settings.data if training else replace(settings.data, balance_by=None)
     router = Router(dataset, tasks.routes, allow_empty=not training)
@@ -234,7 +234,7 @@ def build_trainer(
     teacher = next((view for view in views if view.name == TEACHER and view.scorer), None)
     engine = open_engine(backend.policy, loader, settings)
     rollout = Rollout(tasks.envs, loader.family, engine, settings.sampling)
-    size, overlap = settings.trainer.groups_per_batch, settings.rollout.max_staleness > 0
+    size, overlap = settings.trainer.groups_per_batch, settings.rollout.max_staleness
     trainer = Trainer(
         settings=settings.trainer,
         seed=settings.seed,

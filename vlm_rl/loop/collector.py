@@ -1,10 +1,11 @@
-"""Where the loop's groups come from: sampled on demand, or a step ahead while the last batch trains."""
+"""Where the loop's groups come from: sampled on demand, or some steps ahead while earlier batches train."""
 
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vlm_rl.algorithms.algorithm import Algorithm
 from vlm_rl.data.curriculum import Curriculum
@@ -20,38 +21,45 @@ from vlm_rl.utils.timing import timed
 Share = dict[int, Task]  # this rank's tasks, by slot
 
 
+class _Started(NamedTuple):
+    tasks: Share
+    groups: Future[list[Group]]
+    sampler_state: dict[str, Any]  # once these tasks were drawn
+
+
 @dataclass
 class Collector:
-    """Every rank makes every call. A `step` counts the steps finished before it."""
+    """Every rank makes every call. A `step` counts the steps finished before it.
+
+    Batches train whole and in the order drawn, however long their replies take. So short replies are not favoured,
+    and one state of the sampler parts the tasks that are trained on from those that are not.
+    """
 
     sampler: TaskSampler
     curriculum: Curriculum
     rollout: Rollout
     size: int
-    overlap: bool = False
-    _ahead: tuple[Share, Future[list[Group]]] | None = None
-    total_steps: int | None = None  # nothing is prefetched beyond it
+    overlap: int = 0  # how many steps ahead of the weights a batch may begin
+    _ahead: deque[_Started] = field(default_factory=deque)
+    total_steps: int | None = None  # nothing is drawn beyond it
     probes: list[Group] = field(default_factory=list)  # from the present weights, if the batch is from older ones
 
     def __post_init__(self) -> None:
         self._untrained = self._collected = self.sampler.state_dict()
+        self._to_probe: list[Group] = []
 
-    @timed("data")
     def draw(self, step: int) -> Share:
         heed_stop_request()
-        if self._ahead:
-            return self._ahead[0]
-        tasks = self.sampler.draw_share(self.size, self.curriculum.stage(step), self.curriculum.priority)
-        if step + 1 != self.total_steps:
-            self.sampler.prefetch(self.size, self.curriculum.priority)
-        return {slot: replace(task, progress=(step, self.total_steps or 0)) for slot, task in tasks.items()}
+        return self._ahead[0].tasks if self._ahead else self._draw(step)
 
     def roll_out(self, tasks: Share, algorithm: Algorithm, step: int) -> Rollouts:
         """Dynamic sampling draws more, in place of the groups that have nothing to teach."""
-        started, self._ahead = self._ahead[1] if self._ahead else None, None
-        groups, summaries = self._play(tasks, algorithm, started)
-        with timed("rollout"):
-            self.probes = self.rollout.probe(list(groups.values())[:1]) if started else []
+        with timed("rollout"):  # before another batch is queued on the servers
+            self.probes = self.rollout.probe(self._to_probe) if self._ahead else []
+        if self._spans_updates and self._ahead:  # the servers have work while this batch waits for its longest reply
+            self._start_ahead(algorithm, range(step, step + self.overlap + 1))
+        groups, summaries = self._play(tasks, algorithm)
+        self._to_probe = list(groups.values())[:1] if self.overlap else []
         for _ in range(algorithm.settings.dynamic_sampling_rounds):
             if sum(summary.informative for summary in summaries) >= self.size:
                 break
@@ -59,7 +67,6 @@ class Collector:
             groups |= {len(summaries) + slot: group for slot, group in more.items()}
             summaries += more_summaries
         heed_stop_request()
-        self._collected = self.sampler.state_dict()
         return Rollouts(groups, summaries, _chosen_slots(summaries, algorithm, self.size))
 
     @contextmanager
@@ -70,25 +77,28 @@ class Collector:
         self.trained()
 
     def while_training(self, algorithm: Algorithm, next_step: int | None) -> None:
-        """Start on the next batch, or else let the engine sleep."""
+        """Start on the next batches, or else let the engine sleep."""
         if not self.overlap:
             self.rollout.engine.sleep()
         elif next_step is not None and not algorithm.needs.demonstrations:
-            with suppress(BadRow):  # `draw` meets it again, once this step is safe
-                tasks = self.draw(next_step)
-                self._ahead = tasks, self.rollout.start(list(tasks.values()), algorithm.settings.group_size)
+            self._start_ahead(algorithm, range(next_step, next_step + self.overlap))
 
     @timed("rollout")
     def trained(self) -> None:
-        """The collected batch is learned from. Waits for the one ahead, so that no episode sees two policies."""
+        """The collected batch is learned from."""
         self._untrained = self._collected
-        wait([self._ahead[1]] if self._ahead else [])
+        if not self._spans_updates:
+            self.finish_sampling()
+
+    def finish_sampling(self) -> None:
+        """Wait for the batches ahead, after which the envs and the engine are free."""
+        wait([batch.groups for batch in self._ahead])
 
     def observe(self, rollouts: Rollouts, algorithm: Algorithm, finished_steps: int) -> Metrics:
         """Tell the curriculum how the step that has just ended went."""
         sampled = not algorithm.needs.demonstrations
         metrics = self.curriculum.observe(rollouts.summaries, finished_steps) if sampled else {}
-        return metrics | {"data/skipped_rows": len(self._collected["bad_rows"])}
+        return metrics | self.rollout.engine.metrics() | {"data/skipped_rows": len(self._collected["bad_rows"])}
 
     def state_dict(self) -> dict[str, Any]:
         """As before the first batch that is not trained on, which a resumed run draws again."""
@@ -103,15 +113,37 @@ class Collector:
         self.sampler.close()
         self.rollout.close()
 
+    @property
+    def _spans_updates(self) -> bool:
+        """Whether an episode may see several policies. If not, timing changes no sample."""
+        return self.overlap > 1
+
+    @timed("data")
+    def _draw(self, step: int) -> Share:
+        tasks = self.sampler.draw_share(self.size, self.curriculum.stage(step), self.curriculum.priority)
+        if step + 1 != self.total_steps:
+            self.sampler.prefetch(self.size, self.curriculum.priority)
+        return {slot: replace(task, progress=(step, self.total_steps or 0)) for slot, task in tasks.items()}
+
+    def _start_ahead(self, algorithm: Algorithm, steps: range) -> None:
+        """Have a batch under way for each of `steps`. Those that already are belong to the first of them."""
+        with suppress(BadRow):  # `draw` meets it again, once the steps before it are safe
+            for step in steps[len(self._ahead) :]:
+                if self.total_steps is None or step < self.total_steps:
+                    heed_stop_request()
+                    tasks = self._draw(step)
+                    groups = self.rollout.start(list(tasks.values()), algorithm.settings.group_size)
+                    self._ahead.append(_Started(tasks, groups, self.sampler.state_dict()))
+
     @timed("rollout")
-    def _play(
-        self, tasks: Share, algorithm: Algorithm, started: Future[list[Group]] | None = None
-    ) -> tuple[dict[int, Group], list[GroupSummary]]:
-        """This rank's groups, and every rank's summaries."""
+    def _play(self, tasks: Share, algorithm: Algorithm) -> tuple[dict[int, Group], list[GroupSummary]]:
+        """This rank's groups, and every rank's summaries. `tasks` are what `draw` last gave."""
+        _, started, state = self._ahead.popleft() if self._ahead else (tasks, None, self.sampler.state_dict())
         if algorithm.needs.demonstrations:
             groups = self.rollout.demonstrate(list(tasks.values()))
         else:
             groups = self.rollout.play(list(tasks.values()), algorithm.settings.group_size, started)
+        self._collected = state
         summaries = (summary_of(group)._replace(informative=algorithm.is_informative(group)) for group in groups)
         return dict(zip(tasks, groups, strict=True)), world().concatenate(summaries)
 

@@ -14,7 +14,7 @@ from vlm_rl.utils.collectives import ALONE, Peers
 
 # Mean nats a token. Rounding alone stays well under these.
 PARITY_BOUNDS = {"float32": 1e-3, "bfloat16": 0.1}
-_STALE_BOUND = 1.0  # no sound update moves the policy this far
+_STALE_BOUND = 1.0  # no few sound updates move the policy this far
 
 
 def parity(groups: Sequence[Group], policy_version: int, peers: Peers = ALONE) -> Metrics:
@@ -68,7 +68,7 @@ class Guards:
         lag = metrics.get("parity/stale_mean_abs", 0.0)
         if self._lasts("lag", not lag <= max(self._bound, _STALE_BOUND)):
             raise LastingFault(
-                f"for {self._patience} steps the samples were {lag:.3g} nats a token from the policy one update later: "
+                f"for {self._patience} steps the samples were {lag:.3g} nats a token from the policy that they train: "
                 "lower optim.lr, or set rollout.max_staleness=0 to see whether the sampler has the right weights"
             )
         episodes = [episode for group in groups for episode in group.episodes]

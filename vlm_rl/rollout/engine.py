@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from vlm_rl.errors import LastingFault, UserError
 from vlm_rl.models.weights import WeightSource
 from vlm_rl.settings import SamplingSettings
-from vlm_rl.types import Prompt
+from vlm_rl.types import Metrics, Prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,10 +86,17 @@ class Engine(ABC):
 
     @abstractmethod
     def sync_weights(self, source: WeightSource | None = None) -> None:
-        """Sample from `source`'s current weights from now on. Called before the first batch and after each step."""
+        """Sample from `source`'s current weights from now on. Called before the first batch and after each step.
+
+        If `rollout.max_staleness` is above 1, other threads may be in `generate`, and their replies must go on.
+        """
 
     def sleep(self) -> None:  # noqa: B027
         """Nothing is sampled until the next `sync_weights`, so the trainer may have the engine's memory."""
+
+    def metrics(self) -> Metrics:
+        """Since the last call."""
+        return {}
 
     def recover(self, error: EngineDown) -> None:
         """Be ready to sample from the current weights again, or raise `LastingFault`."""

@@ -14,7 +14,7 @@ from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.models.openings import shared_opening
 from vlm_rl.models.weights import WeightSource
 from vlm_rl.rollout.engine import Completion, Engine, EngineDown, Fork, Request, Stream
-from vlm_rl.rollout.env_calls import EnvCalls, Opened
+from vlm_rl.rollout.env_calls import EnvCalls, EnvLimits, Opened
 from vlm_rl.rollout.stops import StopStrings
 from vlm_rl.settings import SamplingSettings
 from vlm_rl.types import Episode, Group, Observation, Prompt, Reply, Task, Transition, Turn, text_of
@@ -52,7 +52,7 @@ class Rollout:
         self._envs, self._family, self.engine, self._sampling = envs, family, engine, sampling
         self._max_tokens = sampling.max_episode_tokens or family.context_length
         self._stops, self._under_way = StopStrings(sampling.stop, family), set[EnvCalls]()
-        self.policy_version = 0
+        self._limits, self.policy_version = EnvLimits(), 0
         introduce(envs.values(), family)
 
     @timed("sync")
@@ -66,7 +66,7 @@ class Rollout:
         return self._until_served(started.result if started else again, again)
 
     def start(self, tasks: Sequence[Task], group_size: int) -> Future[list[Group]]:
-        """Play on another thread. Ranks talk only on the main one, in `play`."""
+        """Play on another thread, beside any batches started before. Ranks talk only on the main one, in `play`."""
         return in_background(partial(self._run, tasks, group_size, self._sample))
 
     def demonstrate(self, tasks: Sequence[Task]) -> list[Group]:
@@ -118,10 +118,9 @@ class Rollout:
         return Completion(self._family.render_reply(replies[turn])[: self._room(playing)], ())
 
     def _run(self, tasks: Sequence[Task], group_size: int, respond: _Respond) -> list[Group]:
-        calls, scheduler, groups = EnvCalls(self._envs), Scheduler(), dict[int, Group]()
+        calls, scheduler, groups = EnvCalls(self._envs, self._limits), Scheduler(), dict[int, Group]()
         # Envs that work on this thread keep no one waiting, and whole batches of turns are cheaper to sample.
-        in_batches = Stream(lambda requests: self.engine.generate(requests, self._sampling))
-        stream = self.engine.stream(self._sampling) if calls.overlap else in_batches
+        stream = self.engine.stream(self._sampling) if calls.overlap else Engine.stream(self.engine, self._sampling)
 
         def play_episode(playing: _Playing) -> Routine:
             name, goes_on = playing.group.task.env, True
@@ -160,14 +159,14 @@ class Rollout:
                 rendered[id(one)] = self._rendered(one)
         opened, prompts = zip(*(rendered[id(one)] for one in opened), strict=True)
         alike, messages = prompts.count(prompts[0]) == len(prompts), opened[0].messages
+        unshared = [() if alike else one.messages for one in opened]
         shared = prompts[0] if alike else shared_opening(prompts, self._family.placeholder_ids)
         episodes = [Episode(policy_version=self.policy_version) for _ in opened]
         weights = self._envs[task.env].rewards.weights
         group = Group(task, shared, episodes, text_of(messages), messages if alike else (), weights)
         return [
             _Playing(group, episode, derive_seed(task.seed, sample), one.env, one.state, own.after(shared), shown)
-            for sample, (episode, one, own) in enumerate(zip(episodes, opened, prompts, strict=True))
-            for shown in [() if alike else one.messages]
+            for sample, (episode, one, own, shown) in enumerate(zip(episodes, opened, prompts, unshared, strict=True))
         ]
 
     def _rendered(self, opened: Opened) -> tuple[Opened, Prompt]:

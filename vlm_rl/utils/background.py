@@ -5,10 +5,10 @@ import ctypes
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import cache
-from threading import Lock, Thread, current_thread
+from threading import Lock, Semaphore, Thread, current_thread
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -27,6 +27,17 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
 
     Thread(target=run, daemon=True).start()
     return future
+
+
+def results_of_all(calls: Sequence[Callable[[], Result]], at_once: int | None = None) -> list[Result]:
+    """Each on a thread of its own. A failure is raised only once all have ended."""
+    room, futures = Semaphore(at_once or len(calls)), []
+    for call in calls:
+        room.acquire()
+        futures.append(in_background(call))
+        futures[-1].add_done_callback(lambda _: room.release())
+    wait(futures)
+    return [future.result() for future in futures]
 
 
 def on_this_gpu(work: Callable[[], Result]) -> Callable[[], Result]:

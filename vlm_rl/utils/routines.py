@@ -80,23 +80,26 @@ class Workers:
 
 
 class Room:
-    """A semaphore for routines, first come first served. What is too large for it is let in alone."""
+    """A semaphore for the routines of any thread, first come first served. What is too large for it is let in alone."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._taken = size, 0
+        self._size, self._taken, self._lock = size, 0, Lock()
         self._waiting: deque[tuple[int, Future[None]]] = deque()
 
     def take(self, count: int) -> Future[None]:
+        """Cancelling it gives up the place in the queue."""
         self._waiting.append((count, future := Future[None]()))
         self.give_back(0)
         return future
 
     def give_back(self, count: int) -> None:
-        self._taken -= count
-        while self._waiting and (not self._taken or self._taken + self._waiting[0][0] <= self._size):
-            wanted, future = self._waiting.popleft()
-            self._taken += wanted
-            future.set_result(None)
+        with self._lock:
+            self._taken -= count
+            while self._waiting and (not self._taken or self._taken + self._waiting[0][0] <= self._size):
+                wanted, future = self._waiting.popleft()
+                if future.set_running_or_notify_cancel():
+                    self._taken += wanted
+                    future.set_result(None)
 
 
 def finished(result: Result) -> Future[Result]:

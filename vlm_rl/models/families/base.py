@@ -184,6 +184,7 @@ class FastFamily(ModelFamily):
     recurrent_kinds: ClassVar[tuple[str, ...]] = ()  # of `layer_types`: those that `take_over_attention` gives `recur`
     state_bytes = 0  # of one sequence, in all its recurrent layers
     sglang_refusal: str | None = "this family has never been held to the real server"
+    vllm_refusal: str | None = sglang_refusal
 
     @property
     def layer_kinds(self) -> Sequence[str]:

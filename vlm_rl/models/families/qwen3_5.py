@@ -18,6 +18,7 @@ class Qwen35(QwenVL):
     has_llama_layers = False
     recurrent_kinds = ("linear_attention",)
     sglang_refusal = "its recurrent layers have never been held to the real server, which has no CPU kernels for them"
+    vllm_refusal = sglang_refusal
 
     def __init__(self, files: ModelFiles) -> None:
         super().__init__(files)

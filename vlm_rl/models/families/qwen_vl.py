@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class QwenVL(FastFamily):
     image_processor_class = Qwen2VLImageProcessorPil
     has_llama_layers = True
     sglang_refusal: str | None = None
+    vllm_refusal: str | None = None
 
     def __init__(self, files: ModelFiles) -> None:
         super().__init__(files)
@@ -32,9 +34,9 @@ class QwenVL(FastFamily):
         self._block = name_of(config.vision_start_token_id) + "{}" + name_of(config.vision_end_token_id)
         self.coordinates = "pixels" if config.model_type == "qwen2_5_vl" else "thousandths"
         # From Qwen3 on, each pair of frames is a block of its own, after its time as text.
-        self._writes_times = not config.model_type.startswith("qwen2")
-        self.video_marker = self._block.format(self._video_pad) if self._writes_times else self._video_pad
-        sampler = Qwen3Video if self._writes_times else Qwen2Video
+        self.writes_times = not config.model_type.startswith("qwen2")
+        self.video_marker = self._block.format(self._video_pad) if self.writes_times else self._video_pad
+        sampler = Qwen3Video if self.writes_times else Qwen2Video
         self._video = sampler(files.video_config, self._token_side, self.image_processor.temporal_patch_size)
 
     @property
@@ -103,14 +105,14 @@ class QwenVL(FastFamily):
             )
             for (first, *rest), time in zip(pairs, self._time_positions(video, len(pairs)), strict=True)
         ]
-        if not self._writes_times:
+        if not self.writes_times:
             return self.image_marker * len(frames), frames
         seconds = [(video.indices[pair[0]] / info.fps + video.indices[pair[-1]] / info.fps) / 2 for pair in pairs]
         return "".join(f"<{time:.1f} seconds>{self._block.format(self.image_marker)}" for time in seconds), frames
 
     def _time_positions(self, video: Video, pairs: int) -> list[int]:
         if self.files.config.model_type != "qwen2_5_vl":
-            return [0] * pairs if self._writes_times else list(range(pairs))
+            return [0] * pairs if self.writes_times else list(range(pairs))
         sampled_fps = len(video.frames) / video.info.total_frames * video.info.fps
         seconds = torch.tensor(self.image_processor.temporal_patch_size / sampled_fps)  # floored in float32
         return (torch.arange(pairs) * (self.files.config.vision_config.tokens_per_second * seconds)).long().tolist()
@@ -136,18 +138,22 @@ class QwenVL(FastFamily):
     def rotary_input(self, positions: Tensor) -> Tensor:
         return positions[:, None].expand(3, -1, -1)
 
-    def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
-        """The tower attends within a pair of frames and no further, so a pair is encoded as an image is."""
+    def patches(self, images: Sequence[PromptImage], **options: bool) -> tuple[Tensor, Tensor]:
+        """The tower's input, and each image's grid of patches."""
         resized = list(map(self._resized, images))
-        inputs = self.image_processor(images=[own[0] for own in resized], do_resize=False, return_tensors="pt")
+        process = partial(self.image_processor, do_resize=False, return_tensors="pt", **options)
+        inputs = process(images=[own[0] for own in resized])
         # The processor repeats an image along time. A pair's later frames take the place of those copies.
         patches = inputs["pixel_values"].unflatten(1, (3, self.image_processor.temporal_patch_size, -1))
         for (_, *others), part in zip(resized, patches.split(inputs["image_grid_thw"].prod(1).tolist()), strict=True):
             for time, frame in enumerate(others, 1):
-                later = self.image_processor(images=[frame], do_resize=False, return_tensors="pt")["pixel_values"]
-                part[:, :, time] = later.view_as(part)[:, :, 0]
-        inputs = inputs.to(next(model.model.visual.parameters()).device)
-        output = model.model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"], return_dict=True)
+                part[:, :, time] = process(images=[frame])["pixel_values"].view_as(part)[:, :, 0]
+        return inputs["pixel_values"], inputs["image_grid_thw"]
+
+    def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
+        """The tower attends within a pair of frames and no further, so a pair is encoded as an image is."""
+        device = next(model.model.visual.parameters()).device
+        output = model.model.get_image_features(*(one.to(device) for one in self.patches(images)), return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or [])]
         # Some transformers releases split a level by image, and some do not.
         joined = [level if isinstance(level, Tensor) else torch.cat(list(level)) for level in levels]

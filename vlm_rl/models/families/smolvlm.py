@@ -31,7 +31,7 @@ class SmolVLM(FastFamily):
     image_processor_class: ClassVar[Any] = Idefics3ImageProcessorPil
     cpu_batch_tokens = 256
     has_llama_layers = True
-    sglang_refusal = None
+    sglang_refusal = vllm_refusal = None
 
     @property
     def _tile_tokens(self) -> int:
@@ -70,7 +70,7 @@ class SmolVLM(FastFamily):
 
     def tile_pixels(self, image: PromptImage) -> np.ndarray:
         """[tiles, height, width, 3] in bytes, as the tower sees them."""
-        return self._tiles(image, do_rescale=False, do_normalize=False).byte().permute(0, 2, 3, 1).numpy()
+        return self.tiles(image, do_rescale=False, do_normalize=False).byte().permute(0, 2, 3, 1).numpy()
 
     def image_text(self, image: PromptImage, placeholder: str) -> str:
         rows, columns = image.grid
@@ -81,7 +81,7 @@ class SmolVLM(FastFamily):
         ]
         return "".join(lines) + ("\n" if lines else "") + f"{_BOUNDARY}<global-img>{tile}{_BOUNDARY}"
 
-    def _tiles(self, image: PromptImage, **options: bool) -> Tensor:
+    def tiles(self, image: PromptImage, **options: bool) -> Tensor:
         """One image a call, so that no tile is padding. `get_image_features` would drop an all-zero tile as such."""
         if isinstance(image, _Tiled):
             width, height = image.image.size
@@ -94,7 +94,7 @@ class SmolVLM(FastFamily):
 
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # PIL resizes without the GIL
-            tiles = list(pool.map(self._tiles, images))
+            tiles = list(pool.map(self.tiles, images))
         tower = model.model.vision_model
         # Channels last, or the patches come out transposed and every layer pays for it.
         pixels = torch.cat(tiles).to(tower.embeddings.patch_embedding.weight, memory_format=torch.channels_last)
@@ -150,9 +150,9 @@ class SmolVLM2(SmolVLM):
         shortest = max(shortest + shortest % 2, 1)
         return (longest, shortest) if width >= height else (shortest, longest)
 
-    def _tiles(self, image: PromptImage, **options: bool) -> Tensor:
+    def tiles(self, image: PromptImage, **options: bool) -> Tensor:
         if not isinstance(image, PromptFrames):
-            return super()._tiles(image, **options)
+            return super().tiles(image, **options)
         resample = self.image_processor.resample
         fitted = resize_frame(image.image, self._fitted(image.image.size), resample)
         tile = resize_frame(fitted, self.seen_size(image), resample)

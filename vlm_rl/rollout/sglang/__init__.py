@@ -1,4 +1,4 @@
-"""Sampling on SGLang servers. They are spoken to over HTTP, so this environment needs no SGLang."""
+"""Sampling on SGLang servers."""
 
 from vlm_rl.rollout.sglang.engine import SglangEngine
 

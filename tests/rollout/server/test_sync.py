@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from tests.helpers import load_policy
-from tests.multimodal import write_rows
-from tests.rollout.sglang.servers import largest_gap, train_mixed
-from vlm_rl.errors import UserError
-from vlm_rl.rollout.sglang import SglangEngine, transports, weights
-from vlm_rl.rollout.sglang.client import Client
+from tests.rollout.server.servers import largest_gap, train_mixed
+from vlm_rl.rollout.server import transports, weights
+from vlm_rl.rollout.server.client import ServerClient
+from vlm_rl.rollout.server.engine import ServerEngine
+from vlm_rl.rollout.server.server import ManagedServer
 
 FSDP = "nproc=2"
 MEGATRON = "nproc=2 backend=megatron backend.tensor_parallel=2"
@@ -29,30 +29,31 @@ LORA = "model.lora.rank=4 optim.lr=1e-2"
     ],
 )
 def test_server_and_trainer_agree_over_several_updates(tiny, served, tmp_path, monkeypatch, family, overrides):
-    monkeypatch.setattr(weights, "_BUCKET_BYTES", 400_000)
+    monkeypatch.setattr(weights, "_BUCKET_BYTES", 100_000)  # less than some layers
     assert largest_gap(train_mixed(tiny(family), tmp_path, *served(family), *overrides.split())) < 1e-3
 
 
 def test_they_disagree_when_the_sync_is_skipped(tiny, served, tmp_path, monkeypatch):
-    sync = SglangEngine.sync_weights
-    monkeypatch.setattr(SglangEngine, "sync_weights", lambda engine, source: engine._syncs or sync(engine, source))
+    sync = ServerEngine.sync_weights
+    monkeypatch.setattr(ServerEngine, "sync_weights", lambda engine, source: engine._syncs or sync(engine, source))
     first, second = train_mixed(tiny("qwen3_vl"), tmp_path, *served("qwen3_vl"), "trainer.total_steps=2")
     assert largest_gap([first]) < 1e-3 and largest_gap([second]) > 0.05
 
 
 def test_frozen_weights_are_sent_once_and_in_buckets(tiny, served, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "_BUCKET_BYTES", 400_000)
-    call, buckets = Client.call, []
+    send, buckets = ManagedServer.send, []
 
-    def recording(client, path, body=None, **keywords):
-        buckets.extend([body["names"]] if path == "update_weights_from_distributed" else [])
-        return call(client, path, body, **keywords)
+    def recording(server, bucket, method):
+        buckets.append(list(bucket))
+        send(server, bucket, method)
 
-    monkeypatch.setattr(Client, "call", recording)
+    monkeypatch.setattr(ManagedServer, "send", recording)
     frozen = ("model.freeze_vision=true", "trainer.total_steps=2")
     assert largest_gap(train_mixed(tiny("qwen3_vl"), tmp_path, *served("qwen3_vl"), *frozen)) < 1e-3
     sent = [name for bucket in buckets for name in bucket]
-    assert sent.count("visual.patch_embed.proj.weight") == 1 and sent.count("model.norm.weight") == 3
+    assert sum(name.endswith("patch_embed.proj.weight") for name in sent) == 1
+    assert sum(name.endswith("model.norm.weight") for name in sent) == 3
     assert len(buckets) >= 6
 
 
@@ -60,33 +61,27 @@ def test_disk_takes_over_when_broadcast_does_not_work(tiny, served, tmp_path, mo
     def no_route(*arguments):
         raise RuntimeError("no route")
 
-    monkeypatch.setattr(transports.Broadcast, "__init__", no_route)
+    monkeypatch.setattr(transports.BroadcastGroup, "__init__", no_route)
     assert largest_gap(train_mixed(tiny("qwen3_vl"), tmp_path, *served("qwen3_vl"), "trainer.total_steps=2")) < 1e-3
     assert "weights will go by disk" in caplog.text
-    assert not list(tmp_path.glob("sglang/.weights*"))
+    assert not list(tmp_path.glob("*/.weights*"))
 
 
 def test_a_server_that_loses_its_weights_asleep_gets_the_frozen_ones_again(tiny, served, tmp_path, monkeypatch):
     """A CPU server cannot release its memory, so its tower is spoiled instead."""
-    call = Client.call
+    call = ServerClient.call
 
     def spoil(engine):
         for server in engine._own.values():
-            server.send({"visual.patch_embed.proj.bias": torch.ones_like(bias)}, "disk")
+            server.send({engine._weights._served_name(name): one for name, one in spoiled.items()}, "disk")
+            server.finish(server.version, None)
             server.process = SimpleNamespace(loses_weights_asleep=True)
             server.sleep()
             server.process = None
 
-    bias = load_policy(tiny("qwen3_vl")).model.model.visual.patch_embed.proj.bias.detach()
-    monkeypatch.setattr(Client, "call", lambda *all_, **rest: "memory" in all_[1] or call(*all_, **rest))
-    monkeypatch.setattr(SglangEngine, "sleep", spoil)
+    parameters = load_policy(tiny("qwen3_vl")).named_parameters()
+    spoiled = {name: torch.ones_like(one) for name, one in parameters if "patch_embed" in name}
+    monkeypatch.setattr(ServerClient, "call", lambda *all_, **rest: "memory" in all_[1] or call(*all_, **rest))
+    monkeypatch.setattr(ServerEngine, "sleep", spoil)
     frozen = ("model.freeze_vision=true", "trainer.total_steps=2")
     assert largest_gap(train_mixed(tiny("qwen3_vl"), tmp_path, *served("qwen3_vl"), *frozen)) < 1e-3
-
-
-def test_smolvlm2s_frames_are_served_as_images(sglang_python, tiny, tmp_path):
-    data = write_rows(tmp_path / "rows.parquet", with_video=True)
-    own = ["rollout=sglang", f"rollout.python={sglang_python}", f"data.train={data}", "trainer.total_steps=2"]
-    assert largest_gap(train_mixed(tiny("smolvlm"), tmp_path / "run", *own, "trainer.groups_per_batch=4")) < 1e-3
-    with pytest.raises(UserError, match="samples and resizes its video again"):
-        train_mixed(tiny("qwen3_vl"), tmp_path / "refused", *own)

@@ -1,4 +1,7 @@
-"""serve.py TRAINER_PID FLAGS...: SGLang's own server, which ends when the trainer does, however that ends."""
+"""watchdog.py TRAINER_PID MODULE ARGUMENTS...: runs a server, which ends when the trainer does, however that ends.
+
+The server's interpreter runs this file, so it imports nothing of vlm_rl.
+"""
 
 import os
 import runpy
@@ -20,7 +23,6 @@ def end_with(pid: int) -> None:
 
 
 if __name__ == "__main__":
+    del sys.path[0]  # this folder, whose modules are the trainer's
     threading.Thread(target=end_with, args=(int(sys.argv.pop(1)),), daemon=True).start()
-    key = os.environ["SGLANG_ADMIN_API_KEY"]  # any user of the machine can read a command line
-    sys.argv += [f"--api-key={key}", f"--admin-api-key={key}"]
-    runpy.run_module("sglang.launch_server", run_name="__main__")
+    runpy.run_module(sys.argv.pop(1), run_name="__main__")

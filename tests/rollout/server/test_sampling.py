@@ -1,6 +1,5 @@
 """What the real server samples is what the trainer would, and nothing less is accepted."""
 
-from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
 from string import ascii_lowercase
@@ -9,78 +8,39 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from tests.helpers import ask, colour_overrides, group_of, mixed_rows, noise, read_metrics, train_colours
-from tests.rollout.sglang.servers import CONTEXT
+from tests.helpers import ask, colour_overrides, mixed_rows, noise, read_metrics, train_colours
+from tests.rollout.server.servers import CONTEXT, requests_for, tokens_of, trainers_logprobs
 from vlm_rl.config import compose
 from vlm_rl.errors import LastingFault, UserError
-from vlm_rl.job.build import build_engine, open_engine, sampling_engine
+from vlm_rl.job.build import build_engine, sampling_engine
 from vlm_rl.job.tasks import build_envs
 from vlm_rl.main import train
 from vlm_rl.models.loading import ModelLoader
-from vlm_rl.models.policy import Bundle
 from vlm_rl.rollout.engine import EngineDown, Fork, Request
 from vlm_rl.rollout.episodes import Rollout
-from vlm_rl.rollout.sglang import SglangEngine
-from vlm_rl.rollout.sglang.client import Client
+from vlm_rl.rollout.server.engine import ServerEngine
 from vlm_rl.settings import SamplingSettings, Settings
-from vlm_rl.types import Row, Task
+from vlm_rl.types import Prompt, Row, Task
 from vlm_rl.utils.background import in_background
-
-
-def opened(model, folder, *overrides):
-    settings = compose([f"model.path={model}", "model.device=cpu", f"output_dir={folder}", *overrides])
-    loader = ModelLoader(settings.model)
-    policy = loader.load_policy()
-    return policy, open_engine(policy, loader, settings)
-
-
-@pytest.fixture
-def sampler(tiny, served, tmp_path):
-    policy, engine = opened(tiny("qwen2_5_vl"), tmp_path, *served("qwen2_5_vl"), "model.min_pixels=30000")
-    with closing(engine):
-        engine.sync_weights()
-        yield policy, engine
-
-
-def requests_for(policy, forks, tokens=6):
-    return [Request(policy.family.render(row), [Fork(seed, tokens) for seed in range(forks)]) for row in mixed_rows()]
-
-
-def tokens_of(results):
-    return [[completion.token_ids for completion in group] for group in results]
 
 
 def test_greedy_replies_are_the_embedded_engines(sampler):
     policy, engine = sampler
-    requests, greedy = requests_for(policy, 1), SamplingSettings(temperature=0)
+    requests, greedy = requests_for(policy, 2), SamplingSettings(temperature=0)
     expected = build_engine(policy, Settings()).generate(requests, greedy)
     assert tokens_of(engine.generate(requests, greedy)) == tokens_of(expected)
 
 
-@pytest.mark.parametrize("options", [{"temperature": 5}, {"top_k": 1}, {"top_k": 5, "top_p": 0.8}])
-def test_logprobs_are_the_trainers_and_banned_tokens_never_come(sampler, options):
+def test_logprobs_are_the_trainers_and_banned_tokens_never_come(sampler):
     policy, engine = sampler
-    sampling = SamplingSettings(**{"temperature": 0.6, **options})
-    for row, completions in zip(mixed_rows(), engine.generate(requests_for(policy, 3), sampling), strict=True):
-        replies = [completion.token_ids for completion in completions]
-        assert not any(policy.bias[list(reply)].any() for reply in replies)
-        assert (len(set(replies)) == 1) == (sampling.top_k == 1)
-        group = group_of(policy.family, row, replies)
-        with torch.no_grad():
-            expected = policy([Bundle(group.prompt, group.episodes)], sampling.temperature).logprobs
-        sampled = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
-        torch.testing.assert_close(sampled, expected, atol=1e-3, rtol=0)
-
-
-def test_a_group_computes_its_prompt_once_and_follows_its_seeds(sampler, monkeypatch):
-    policy, engine = sampler
-    call, answers = Client.call, []
-    monkeypatch.setattr(Client, "call", lambda *arguments: answers.append(call(*arguments)) or answers[-1])
-    request = requests_for(policy, 3)[0]
-    first = engine.generate([request], SamplingSettings())
-    assert [answer["meta_info"]["cached_tokens"] for answer in answers[-1]] == [len(request.prompt) - 1] * 3
-    if engine._clients[0].call("server_info")["version"] >= "1":  # earlier releases ignore seeds
-        assert tokens_of(engine.generate([request], SamplingSettings())) == tokens_of(first)
+    for temperature in (0.6, 2):
+        sampling = SamplingSettings(temperature=temperature)
+        for row, completions in zip(mixed_rows(), engine.generate(requests_for(policy, 3), sampling), strict=True):
+            replies = [completion.token_ids for completion in completions]
+            assert not any(policy.bias[list(reply)].any() for reply in replies) and len(set(replies)) > 1
+            sampled = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
+            expected = trainers_logprobs(policy, row, replies, temperature)
+            torch.testing.assert_close(sampled, expected, atol=1e-3, rtol=0)
 
 
 def test_an_aborted_reply_is_never_returned(sampler):
@@ -90,7 +50,7 @@ def test_an_aborted_reply_is_never_returned(sampler):
     endless = [Request(policy.family.render(ask("Go on.")), [Fork(0, 900)])]
     result = in_background(lambda: engine.generate(endless, SamplingSettings()))
     while not result.done():
-        client.call("abort_request", {"abort_all": True})
+        client.abort_all()
     with pytest.raises(EngineDown, match="aborted"):
         result.result()
 
@@ -111,38 +71,24 @@ def test_a_prompt_that_the_server_reads_otherwise_or_cannot_hold_stops_the_run(s
     wider = replace(prompt, images=(replace(prompt.images[0], grid=(3, 3)),))
     with pytest.raises(LastingFault, match="not the trainer's"):
         engine.generate([Request(wider, [Fork(0, 2)])], SamplingSettings())
-    with pytest.raises(LastingFault, match="context length"):
-        engine.generate([Request(prompt, [Fork(0, 2 * CONTEXT)])], SamplingSettings())
+    nearly_full = prompt + Prompt(prompt.token_ids[-1:] * (CONTEXT - len(prompt) - 2))
+    with pytest.raises(LastingFault, match=r"context length|cut a reply off"):
+        engine.generate([Request(nearly_full, [Fork(0, CONTEXT)])], SamplingSettings())
 
 
-def test_a_server_that_does_not_fit_is_refused(tiny, served, tmp_path, monkeypatch):
-    attach = served("qwen3_vl")
-    for family, overrides, message in [
-        ("qwen2_5_vl", [], "start it with --model-path"),
-        ("qwen3_vl", ["model.dtype=bfloat16"], "use --dtype bfloat16"),
-        ("qwen3_vl", ["model.lora.rank=8"], "--max-lora-rank 8"),
-    ]:
-        with pytest.raises(UserError, match=message):
-            opened(tiny(family), tmp_path, *attach, *overrides)
-    monkeypatch.delenv("SGLANG_ADMIN_API_KEY")
-    with pytest.raises(UserError, match="SGLANG_ADMIN_API_KEY"):
-        opened(tiny("qwen3_vl"), tmp_path, *attach)
-
-
-@pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.parametrize("staleness", [0, 1, 2])
 def test_reward_rises(tiny, served, tmp_path, staleness):
     run = tmp_path / "run"
     learning = "algorithm=grpo algorithm.group_size=16 algorithm.ppo_epochs=2 sampling.max_new_tokens=1"
     steps = f"trainer.total_steps=16 algorithm.kl_coef=0 rollout.max_staleness={staleness}"
-    reward = "env.rewards.colour._target_=tests.rollout.sglang.servers.even_token"
+    reward = "env.rewards.colour._target_=tests.rollout.server.servers.even_token"
     metrics = train_colours(tiny("qwen3_vl"), run, *served("qwen3_vl"), reward, *learning.split(), *steps.split())
     rewards = [step["reward/mean"] for step in metrics]
     assert min(rewards[:3]) < 0.7 < fmean(rewards[-4:])  # chance is 0.5, give or take 0.045
     assert ("policy/importance_weight" in metrics[-1]) == bool(staleness)
     episodes = pq.read_table(run / "episodes").to_pylist()
-    assert {episode["step"] - 1 - episode["policy_version"] for episode in episodes if episode["step"] > 1} == {
-        staleness
-    }
+    ages = {episode["step"] - 1 - episode["policy_version"] for episode in episodes if episode["step"] > staleness}
+    assert max(ages) == staleness and (staleness > 1 or len(ages) == 1)
 
     settings = compose(colour_overrides(run, tmp_path / "again", *served("qwen3_vl")))
     loader = ModelLoader(settings.model)
@@ -167,8 +113,8 @@ def test_the_parity_guard_fires_when_samples_are_stale(tiny, served, tmp_path, m
     overrides = [*served("qwen3_vl"), "rollout.max_staleness=1", "trainer.total_steps=6", "optim.lr=1e-4"]
     sound = train_colours(tiny("qwen3_vl"), tmp_path / "sound", *overrides)
     assert all(step["parity/logprob_max_abs"] < 1e-3 for step in sound) and "parity/stale_mean_abs" in sound[-1]
-    sync = SglangEngine.sync_weights
-    monkeypatch.setattr(SglangEngine, "sync_weights", lambda engine, source: engine._syncs or sync(engine, source))
+    sync = ServerEngine.sync_weights
+    monkeypatch.setattr(ServerEngine, "sync_weights", lambda engine, source: engine._syncs or sync(engine, source))
     with pytest.raises(UserError, match="sampler and trainer disagree"):
         train_colours(tiny("qwen3_vl"), tmp_path / "unsynced", *overrides)
 

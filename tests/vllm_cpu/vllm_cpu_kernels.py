@@ -1,0 +1,158 @@
+"""Stand-ins, in plain torch, for the compiled CPU operators that vLLM's CUDA wheel lacks. For tests only."""
+
+import numpy as np
+import torch
+
+_OPS = []
+
+
+def register():
+    """vLLM calls this in each of its processes."""
+    from vllm.platforms import CpuArchEnum, current_platform
+
+    if not current_platform.is_cpu():
+        return
+    # On x86 vLLM insists on triton-cpu. On any other CPU it takes its own model runner that needs no Triton.
+    type(current_platform).get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
+    for op in _OPS:
+        setattr(torch.ops._C, op.__name__, op)  # enough in eager mode, where nothing reads a schema
+
+
+def _op(function):
+    _OPS.append(function)
+    return function
+
+
+def _spans(slots, starts):
+    """For each request of a batch: its row, its slot in the runner's tables, and its first and past-last token."""
+    edges = starts.tolist()
+    return [(row, slot, edges[row], edges[row + 1]) for row, slot in enumerate(slots.tolist())]
+
+
+@_op
+def init_cpu_memory_env(nodes):
+    pass
+
+
+@_op
+def get_scheduler_metadata(*arguments):
+    return torch.empty(0)
+
+
+@_op
+def cpu_attn_reshape_and_cache(key, value, keys, values, places, *unused):
+    real = (places[: len(key)] >= 0).nonzero()[:, 0]
+    block, offset = places[real] // keys.shape[2], places[real] % keys.shape[2]
+    keys[block, :, offset], values[block, :, offset] = key[real], value[real]
+
+
+@_op
+def cpu_attention_with_kv_cache(
+    query, keys, values, out, starts, lengths, scale, causal, alibi, window, tables, softcap, plan, sinks, mixed, *_
+):
+    if not causal or window > 0 or softcap or any(each is not None for each in (alibi, sinks, mixed)):
+        raise NotImplementedError("the stand-in has plain causal attention only")
+    for row, length, first, end in _spans(lengths, starts):
+        blocks = tables[row, : -(-length // keys.shape[2])].long()
+        k, v = (cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (keys, values))
+        visible = torch.ones(end - first, length, dtype=torch.bool).tril(length - (end - first))
+        q = query[first:end].transpose(0, 1)
+        mixture = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+        out[first:end] = mixture.transpose(0, 1)
+
+
+@_op
+def gather_block_table_cpu(tables, out, slots, counts, padded):
+    for row, slot in enumerate(slots.tolist()):
+        out[row, : counts[slot]] = tables[slot, : counts[slot]]
+
+
+@_op
+def compute_slot_mapping_cpu(tables, places, slots, starts, positions, block_size, enabled, padding):
+    places.fill_(padding)
+    for _, slot, first, end in _spans(slots, starts) if enabled else ():
+        at = positions[first:end]
+        places[first:end] = tables[slot, at // block_size] * block_size + at % block_size
+
+
+@_op
+def prepare_prefill_inputs_cpu(inputs, lookahead, slots, starts, tokens, prompt_lengths, computed):
+    """Only speculative decoding reads `lookahead`, so it is left alone."""
+    for _, slot, first, end in _spans(slots, starts):
+        if computed[slot] < prompt_lengths[slot]:
+            inputs[first:end] = tokens[slot, computed[slot] :][: end - first]
+
+
+@_op
+def prepare_pos_seq_lens_cpu(slots, starts, computed, positions, lengths):
+    lengths.zero_()
+    for row, slot, first, end in _spans(slots, starts):
+        positions[first:end] = computed[slot] + torch.arange(end - first)
+        lengths[row] = computed[slot] + end - first
+
+
+@_op
+def prepare_mrope_positions_cpu(positions, prompt_positions, shifts, slots, starts, prompt_lengths, computed):
+    by_slot = prompt_positions.unflatten(0, (-1, len(positions)))
+    for _, slot, first, end in _spans(slots, starts):
+        at = computed[slot] + torch.arange(end - first)
+        positions[:, first:end] = by_slot[slot][:, at] if computed[slot] < prompt_lengths[slot] else at + shifts[slot]
+
+
+@_op
+def combine_sampled_and_draft_tokens_cpu(
+    inputs, slots, latest, starts, lengths, prompt_lengths, drafts, edges, count, new
+):
+    if count != len(slots) or new != 1:
+        raise NotImplementedError("the stand-in has no speculative decoding")
+    last = starts[1 : count + 1].long() - 1
+    decoding = lengths[:count] > prompt_lengths[slots]
+    inputs[last[decoding]] = latest.flatten()[slots[decoding]].to(inputs.dtype)
+    return last
+
+
+@_op
+def post_update_cpu(slots, computed, latest, histogram, sampled, accepted, rejected, starts, tokens, totals):
+    for row, slot in enumerate(slots.tolist()):
+        if slot < 0:
+            continue
+        for token in sampled[row, : accepted[row]].tolist():
+            latest[slot] = tokens[slot, totals[slot]] = token
+            totals[slot] += 1
+            if histogram is not None:
+                histogram[slot, token] += 1
+        computed[slot] += (0 if starts is None else starts[row + 1] - starts[row]) - rejected[row]
+
+
+@_op
+def get_prompt_logprobs_token_ids_cpu(count, starts, slots, computed, tokens):
+    targets = torch.zeros(count, dtype=torch.long)
+    for _, slot, first, end in _spans(slots, starts):
+        following = tokens[slot, computed[slot] + 1 :][: end - first]
+        targets[first : first + len(following)] = following
+    return targets
+
+
+@_op
+def apply_logit_bias_cpu(
+    logits, slots, positions, n_allowed, allowed, n_biased, biased, biases, min_lengths, n_stops, restore, stops, check
+):
+    if check:
+        raise NotImplementedError("the stand-in has no min_tokens with structured outputs")
+    for scores, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
+        if n_allowed[slot]:
+            scores[~torch.isin(torch.arange(len(scores)), allowed[slot, : n_allowed[slot]])] = -torch.inf
+        scores[biased[slot, : n_biased[slot]]] += biases[slot, : n_biased[slot]]
+        if position + 1 < min_lengths[slot]:
+            scores[stops[slot, : n_stops[slot]]] = -torch.inf
+
+
+@_op
+def gumbel_sample_cpu(logits, slots, temperatures, seeds, positions, divide, *unused):
+    """The noise is a function of seed and position alone, as the real noise is, but it is not the same noise."""
+    scores = logits.to(torch.float64, copy=True)
+    for row, slot, position in zip(scores, slots.tolist(), positions.tolist(), strict=True):
+        if temperatures[slot] > 0:
+            row /= temperatures[slot] if divide else 1
+            row += torch.from_numpy(np.random.default_rng((int(seeds[slot]) % 2**64, position)).gumbel(size=len(row)))
+    return scores.argmax(-1)

@@ -1,0 +1,1 @@
+"""What every inference server needs. Servers are spoken to over HTTP, so this environment needs none installed."""

@@ -1,0 +1,247 @@
+"""Each server has one rank that looks after it and sends it weights. Any rank on its machine may sample from it."""
+
+import logging
+import os
+import secrets
+import tempfile
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from vlm_rl.errors import LastingFault, UserError
+from vlm_rl.models.families.base import ModelFamily
+from vlm_rl.models.policy import Policy
+from vlm_rl.models.trained import ModelSource
+from vlm_rl.models.weights import OwnWeights, WeightSource
+from vlm_rl.rollout.engine import Completion, Engine, EngineDown, Request, Stream
+from vlm_rl.rollout.server.client import Refused, ServerClient, ServerError
+from vlm_rl.rollout.server.gate import Gate
+from vlm_rl.rollout.server.generation import NOT_BEGUN, ServerGeneration
+from vlm_rl.rollout.server.placement import first_gpus
+from vlm_rl.rollout.server.process import LaunchedProcess
+from vlm_rl.rollout.server.server import ADAPTER, ManagedServer
+from vlm_rl.rollout.server.stream import ServerStream
+from vlm_rl.rollout.server.transports import shareable_memory
+from vlm_rl.rollout.server.weights import WeightBuckets
+from vlm_rl.settings import SamplingSettings, Settings
+from vlm_rl.types import Metrics, Prompt
+from vlm_rl.utils.background import results_of_all
+from vlm_rl.utils.collectives import all_gather, all_gather_dict, barrier, rank, shared_errors, world_size
+
+log = logging.getLogger(__name__)
+
+_GROUPS_IN_FLIGHT = 256
+_SECONDS_BETWEEN_ABORTS = 0.1
+
+
+class ServerEngine(Engine):
+    """A subclass names its server's own parts, starts one, and says whether a running one fits."""
+
+    client_type: ClassVar[type[ServerClient]]
+    server_type: ClassVar[type[ManagedServer]]
+    generation_type: ClassVar[type[ServerGeneration]]
+    weights_type: ClassVar[type[WeightBuckets]] = WeightBuckets
+
+    def __init__(self, policy: Policy, model: ModelSource, settings: Settings) -> None:
+        self.check_family(policy.family)
+        self._policy, self._settings, self._weights = policy, settings.rollout, self.weights_type(policy)
+        self._source: WeightSource = OwnWeights(policy)
+        self._folder = Path(settings.output_dir or tempfile.mkdtemp(), settings.rollout.name)
+        machines = all_gather(os.environ.get("GROUP_RANK", "0"))
+        neighbours = [other for other, machine in enumerate(machines) if machine == machines[rank()]]
+        # Both are keyed by a server's number. `_usable` are those that this rank samples from.
+        self._own: dict[int, ManagedServer] = {}
+        # NCCL refuses two processes on one GPU.
+        usual = "tensors" if self._settings.shares_gpus and policy.device.type == "cuda" else "broadcast"
+        self._method = usual if self._settings.sync == "auto" else self._settings.sync
+        with shared_errors():
+            self._usable = self._attach(model) if self._settings.urls else self._launch(model, settings, neighbours)
+        self._run_id, self._syncs = all_gather(secrets.token_hex(8))[0], 0
+        self._turns = count(neighbours.index(rank()))
+        self._homes: dict[Prompt, int] = {}
+        self._failed: dict[int, str] = {}
+        self._recoveries, self._gate = 0, Gate()
+
+    @staticmethod
+    @abstractmethod
+    def check_family(family: ModelFamily, has_video: bool = False) -> None:
+        """Raise `UserError` if the server cannot be held to the trainer's log-probs."""
+
+    @abstractmethod
+    def _new_process(self, model: ModelSource, settings: Settings, gpu: int | None, log_file: Path) -> LaunchedProcess:
+        """`gpu` is the server's first, or None on a CPU."""
+
+    @abstractmethod
+    def _check_fit(self, client: Any, where: str, model: ModelSource) -> None:
+        """Raise `UserError`, with the flag that fixes it, unless this running server can serve the run."""
+
+    def generate(self, requests: Sequence[Request], sampling: SamplingSettings) -> list[list[Completion]]:
+        calls = [partial(self._complete, self._home_of(request.prompt), request, sampling) for request in requests]
+        return results_of_all(calls, _GROUPS_IN_FLIGHT)
+
+    def stream(self, sampling: SamplingSettings) -> Stream:
+        return ServerStream(lambda requests: self.generate(requests, sampling), _GROUPS_IN_FLIGHT)
+
+    def sync_weights(self, source: WeightSource | None = None) -> None:
+        self._source, self._recoveries = source or self._source, 0
+        self._bring_up_to_date()
+
+    def sleep(self) -> None:
+        if self._settings.shares_gpus:
+            self._each(self.server_type.sleep)
+            barrier()
+
+    def recover(self, error: EngineDown) -> None:
+        self._recoveries += 1
+        if self._recoveries > self._settings.retries:
+            self._share_failures()
+            self._stop_run(self._faults() or [str(error)])
+        self._bring_up_to_date()
+
+    def metrics(self) -> Metrics:
+        return {"time/sampler_idle": self._gate.take_idle_seconds()}
+
+    def close(self) -> None:
+        self._failed |= dict.fromkeys(self._usable, "the run has ended")
+        if self._settings.urls and not self._gate.all_returned():  # or they would sample on for no one
+            self._abort_all(seconds=10)
+        for server in self._own.values():
+            server.close()
+
+    def _launch(self, model: ModelSource, settings: Settings, neighbours: list[int]) -> list[int]:
+        rollout, on_gpu = self._settings, self._policy.device.type == "cuda"
+        rollout.check_installed(on_gpu)
+        gpus = first_gpus(rollout, len(neighbours), torch.cuda.device_count() if on_gpu else 0)
+        numbers = [neighbours[0] * len(gpus) + index for index in range(len(gpus))]
+        for index, (number, gpu) in enumerate(zip(numbers, gpus, strict=True)):
+            if neighbours[(gpu if on_gpu and rollout.shares_gpus else index) % len(neighbours)] == rank():
+                log_file = self._folder / f"server_{number}.log"
+                process = self._new_process(model, settings, gpu if on_gpu else None, log_file)
+                client = self.client_type("", secrets.token_hex(16), rollout.request_timeout)
+                self._own[number] = self.server_type(client, process, rollout, self._policy.device, self._folder)
+        return numbers
+
+    def _attach(self, model: ModelSource) -> list[int]:
+        """Every rank checks every server: it samples from all of them, and only the first rank's warnings are shown."""
+        key = os.environ.get(self.client_type.key_variable, "")
+        for number, url in enumerate(self._settings.urls):
+            client = self.client_type(url, key, self._settings.request_timeout)
+            try:
+                self._check_fit(replace(client, timeout=120), f"rollout.url={url}", model)
+            except ServerError as error:
+                raise UserError(f"rollout.url: no {client.title} server answers at {url}: {error}") from None
+            if number % world_size() == rank():
+                self._own[number] = self.server_type(client, None, self._settings, self._policy.device, self._folder)
+        return list(range(len(self._settings.urls)))
+
+    def _home_of(self, prompt: Prompt) -> int:
+        """Later turns go where the earlier ones are cached."""
+        if (home := self._homes.get(prompt)) is None:
+            home = self._homes[prompt] = self._usable[next(self._turns) % len(self._usable)]
+        return home
+
+    def _complete(self, number: int, request: Request, sampling: SamplingSettings) -> list[Completion]:
+        """Replies that an update interrupts go on under the new weights. Each token keeps its own log-prob."""
+        replies, retries = [NOT_BEGUN] * len(request.forks), self._settings.retries
+        while True:
+            with self._gate.request():
+                client, generation = self._clients[number], self._generation
+                where = f"{client.title} at {client.url}"
+                if number in self._failed:
+                    raise EngineDown(f"{where}: {self._failed[number]}")
+                try:
+                    replies = generation.extend(client, request, replies, sampling)
+                    if generation.are_whole(request, replies, sampling):
+                        return replies
+                    fault = ServerError("a reply was aborted")
+                except ServerError as error:
+                    fault = error
+                if self._gate.is_open:  # or else the update is the cause
+                    if isinstance(fault, Refused):
+                        raise LastingFault(f"{where}, with {len(request.prompt)} tokens: {fault}")
+                    if (retries := retries - 1) < 0:
+                        self._failed.setdefault(number, str(fault))
+
+    def _bring_up_to_date(self) -> None:
+        torch.cuda.empty_cache()  # before the servers take their memory back
+        with self._gate.closed():
+            barrier()  # a rank whose gate is still open would take the aborts for faults
+            while not self._gate.all_returned():
+                self._abort_all()
+                self._gate.all_returned(within=_SECONDS_BETWEEN_ABORTS)  # one that was on its way needs another
+            self._share_failures()
+            self._homes.clear()
+            if not self._syncs and not self._settings.urls:
+                log.info(f"Starting {self.client_type.title}. Its logs are in {self._folder}")
+            self._each(self.server_type.check)
+            version = f"{self._run_id}-{self._syncs}"
+            self._revive_and_send(version)
+            self._clients = all_gather_dict({number: server.client for number, server in self._own.items()})
+            adapter = ADAPTER if self._weights.rank else None
+            tower_version = version if self._policy.trains_vision else self._run_id
+            self._generation = self.generation_type(self._policy, adapter, version, tower_version)
+        if not self._syncs:
+            self._gate.take_idle_seconds()  # the start is no part of a step
+        self._syncs += 1
+
+    def _abort_all(self, seconds: float | None = None) -> None:
+        for client in (self._clients[number] for number in self._usable):
+            with suppress(ServerError):  # its requests then fail too
+                replace(client, timeout=seconds or client.timeout).abort_all()
+
+    def _revive_and_send(self, version: str) -> None:
+        faults, retries = self._faults(), self._settings.retries
+        while True:
+            for fault in faults:  # those of every rank's servers, so the first rank's log has them all
+                log.warning(f"Starting over with {fault}")
+            for server in self._own.values():
+                server.revive()
+            self._each(self.server_type.wake)
+            if not (faults := self._faults()):
+                self._send_weights(version)
+                if not (faults := self._faults()):
+                    return
+                if not self._syncs and self._settings.sync == "auto" and self._method != "disk":
+                    log.warning(f"rollout.sync={self._method} does not work here, so weights will go by disk")
+                    self._method = "disk"
+                    continue
+            if not self._syncs or not retries:  # what has never worked is not worth another try
+                self._stop_run(faults)
+            retries -= 1
+
+    def _send_weights(self, version: str) -> None:
+        frozen_too = any(all_gather(any(server.needs_frozen_weights for server in self._own.values())))
+        by_handles = self._method == "tensors" and self._settings.shares_gpus and self._policy.device.type == "cuda"
+        with shareable_memory() if by_handles else nullcontext():
+            for bucket in self._weights.buckets(self._source, frozen_too):
+                self._each(partial(self.server_type.send, bucket=bucket, method=self._method))
+                del bucket
+        adapter = self._weights.adapter(self._source) if self._weights.rank else None
+        self._each(partial(self.server_type.finish, version=version, adapter=adapter))
+
+    def _each(self, action: Callable[[Any], None]) -> None:
+        for server in self._own.values():
+            if not server.fault:
+                with server.noting_faults():
+                    action(server)
+
+    def _share_failures(self) -> None:
+        for number, fault in all_gather_dict(self._failed).items():
+            if number in self._own:
+                self._own[number].fault = fault
+        self._failed = {}
+
+    def _faults(self) -> list[str]:
+        own = [server.describe(server.fault) for server in self._own.values() if server.fault]
+        return [fault for theirs in all_gather(own) for fault in theirs]
+
+    def _stop_run(self, faults: list[str]) -> None:
+        gave_up = f"Gave up after rollout.retries={self._settings.retries}. " if self._syncs else ""
+        raise LastingFault(gave_up + faults[0])

@@ -1,0 +1,129 @@
+"""What is asked of any server, and how its answers are checked."""
+
+import base64
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple
+
+from PIL import Image, PngImagePlugin
+
+from vlm_rl.errors import UserError
+from vlm_rl.models.families.base import FastFamily, ModelFamily
+from vlm_rl.models.policy import Policy
+from vlm_rl.rollout.engine import Completion, Fork, Request
+from vlm_rl.rollout.server.client import Refused, ServerClient, ServerError
+from vlm_rl.rollout.stops import StopStrings
+from vlm_rl.settings import SamplingSettings
+from vlm_rl.types import Prompt
+from vlm_rl.utils.seeds import derive_seed
+
+NOT_BEGUN = Completion((), ())
+OTHER_WEIGHTS = "its weights are not the ones that this run sent"
+
+
+def refuse_unless_served(family: ModelFamily, name: str, otherwise: str | None = None) -> None:
+    """`name` is the rollout's. `otherwise` is a reason that holds even if the family is served."""
+    reason = getattr(family, f"{name}_refusal") if isinstance(family, FastFamily) else "it is on the plain path"
+    if reason := reason or otherwise:
+        raise UserError(f"rollout={name} cannot serve {family.files.name}, because {reason}: set rollout=embedded")
+
+
+class Answer(NamedTuple):
+    """What a server says of one fork. An aborted one may have no tokens, and then nothing else."""
+
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]
+    is_aborted: bool
+    prompt_ids: Sequence[int]
+    weight_versions: set[str]
+
+
+class ServerGeneration(ABC):
+    """Samples from one `version` of the weights, whose tower is `tower_version`."""
+
+    image_flags: ClassVar[str]  # that keep the server from resizing images
+
+    def __init__(self, policy: Policy, adapter: str | None, version: str, tower_version: str) -> None:
+        self._family, self._adapter, self._version, self._tower_version = policy.family, adapter, version, tower_version
+        banned = policy.bias.nonzero()[:, 0]
+        self._bias = dict(zip(map(str, banned.tolist()), policy.bias[banned].tolist(), strict=True))
+
+    def complete(self, client: ServerClient, request: Request, sampling: SamplingSettings) -> list[Completion]:
+        replies = self.extend(client, request, [NOT_BEGUN] * len(request.forks), sampling)
+        if not self.are_whole(request, replies, sampling):
+            raise ServerError("a reply was aborted")
+        return replies
+
+    def extend(
+        self, client: ServerClient, request: Request, replies: Sequence[Completion], sampling: SamplingSettings
+    ) -> list[Completion]:
+        """Each fork's reply, sampled on from what it has, until it ends or the server aborts it."""
+        stops, replies = StopStrings(sampling.stop, self._family), list(replies)
+        rest = {
+            place: _rest_of(fork, reply)
+            for place, (fork, reply) in enumerate(zip(request.forks, replies, strict=True))
+            if not self._is_whole(fork, reply, stops)
+        }
+        answers = self._ask(client, Request(request.prompt, list(rest.values())), sampling)
+        for (place, fork), answer in zip(rest.items(), answers, strict=True):
+            prompt, before = request.prompt + fork.history, replies[place]
+            if answer.token_ids:
+                self._check(answer, prompt)
+            token_ids = (*before.token_ids, *answer.token_ids)
+            end = stops.end_in(token_ids, len(before.token_ids))
+            replies[place] = Completion(token_ids[:end], (*before.logprobs, *answer.logprobs)[:end])
+            if not (answer.is_aborted or self._is_whole(request.forks[place], replies[place], stops)):
+                raise Refused(
+                    f"it cut a reply off at {len(answer.token_ids)} of {fork.max_new_tokens} tokens, after a prompt "
+                    f"of {len(prompt)}. Give it more memory or context, or set sampling.max_episode_tokens"
+                )
+        return replies
+
+    def are_whole(self, request: Request, replies: Sequence[Completion], sampling: SamplingSettings) -> bool:
+        stops = StopStrings(sampling.stop, self._family)
+        return all(self._is_whole(fork, reply, stops) for fork, reply in zip(request.forks, replies, strict=True))
+
+    @abstractmethod
+    def _ask(self, client: ServerClient, request: Request, sampling: SamplingSettings) -> list[Answer]:
+        """One for each fork."""
+
+    def _stop_parameters(self, sampling: SamplingSettings) -> dict[str, Any]:
+        stop_ids = self._family.stop_ids
+        return {"stop_token_ids": sorted(stop_ids), "stop": sampling.stop or None, "ignore_eos": not stop_ids}
+
+    def _collapsed(self, prompt: Prompt) -> list[int]:
+        """One placeholder for each picture, since the server expands them."""
+        placeholder = self._family.image_token_id
+        return [id_ for before, id_ in pairwise((-1, *prompt.token_ids)) if not before == id_ == placeholder]
+
+    def _encoded(self, picture: Image.Image) -> str:
+        """SGLang caches image features by the file's bytes, even across weight updates. So the file names the tower."""
+        notes = PngImagePlugin.PngInfo()
+        notes.add_text("tower", self._tower_version)
+        picture.info.clear()  # the server would act on a transparent colour
+        picture.save(file := io.BytesIO(), "PNG", compress_level=1, pnginfo=notes)
+        return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+    def _is_whole(self, fork: Fork, reply: Completion, stops: StopStrings) -> bool:
+        if not (token_ids := reply.token_ids):
+            return False
+        return len(token_ids) >= fork.max_new_tokens or token_ids[-1] in self._family.stop_ids or stops.ends(token_ids)
+
+    def _check(self, answer: Answer, prompt: Prompt) -> None:
+        if answer.weight_versions != {self._version}:
+            raise ServerError(OTHER_WEIGHTS)
+        if tuple(answer.prompt_ids) != prompt.token_ids:
+            raise Refused(
+                f"it read a prompt as {len(answer.prompt_ids)} tokens that are not the trainer's {len(prompt)}. "
+                f"Start it with the same model, and with {self.image_flags} as in docs/servers.md"
+            )
+
+
+def _rest_of(fork: Fork, reply: Completion) -> Fork:
+    if not (done := len(reply.token_ids)):
+        return fork
+    history = fork.history + Prompt(reply.token_ids)
+    return replace(fork, seed=derive_seed(fork.seed, done), max_new_tokens=fork.max_new_tokens - done, history=history)

@@ -1,0 +1,119 @@
+"""What the three ways to carry a bucket of weights have in common: a broadcast, handles to memory, and a file."""
+
+import base64
+import os
+import re
+import socket
+import tempfile
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import as_completed
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+
+from vlm_rl.rollout.server.client import ServerError
+from vlm_rl.rollout.server.weights import Bucket
+from vlm_rl.utils.background import in_background
+
+
+@contextmanager
+def shareable_memory() -> Iterator[None]:
+    """Around making and sending handles. Those to expandable segments need a system call that containers often deny."""
+    options = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    plain = re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", options)
+    if plain != options:
+        torch._C._accelerator_setAllocatorSettings(plain)
+    try:
+        yield
+    finally:
+        if plain != options:
+            torch._C._accelerator_setAllocatorSettings(options)
+        torch.cuda.ipc_collect()  # or the last bucket stays
+
+
+def handles(bucket: Bucket, server_ranks: int) -> list[str]:
+    """To the tensors' memory. Each is good for one reader."""
+    return [base64.b64encode(ForkingPickler.dumps(list(bucket.items()))).decode() for _ in range(server_ranks)]
+
+
+@contextmanager
+def on_disk(folder: Path, tensors: Bucket, name: str = "model.safetensors") -> Iterator[str]:
+    """A scratch folder that holds them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.absolute(), prefix=".weights_") as scratch:
+        save_file(tensors, Path(scratch, name))
+        yield scratch
+
+
+class BroadcastGroup(ABC):
+    """A process group of this rank and one server, so that a lost server takes no other with it.
+
+    It is built by hand, unknown to `torch.distributed`, because the trainer may have a default group or none.
+    """
+
+    def __init__(self, client: Any, server_ranks: int, device: torch.device) -> None:
+        self._client, self._device, self._name = client, device, f"vlm_rl_{uuid.uuid4().hex}"
+        self._prefixes = [self._name, f"{self._name}/", f"{device.type}/"]  # as torch nests them for a named group
+        self._group: Any = None
+        server, size, timeout = urlsplit(client.url), server_ranks + 1, timedelta(seconds=client.timeout)
+        with socket.create_connection((server.hostname, server.port or socket.getservbyname(server.scheme))) as probe:
+            address = probe.getsockname()[0]  # the one that faces the server; nothing listens on the others
+            listener = socket.create_server((address, 0), family=probe.family)
+        port = listener.getsockname()[1]
+        store: Any = dist.TCPStore(
+            address, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        for prefix in self._prefixes:
+            store = dist.PrefixStore(prefix, store)
+
+        def join() -> None:
+            backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
+            options = backend.Options() if device.type == "cuda" else backend._Options()
+            options._timeout = timeout
+            if device.type == "cpu":
+                options._devices = [backend.create_device(hostname=address)]
+            self._group = backend(store, 0, size, options)
+
+        _meet(join, partial(self._server_joins, address, port, size))
+
+    def send(self, bucket: Bucket) -> None:
+        def broadcast() -> None:
+            for tensor in bucket.values():
+                self._group.broadcast(tensor.to(self._device), 0).wait()
+
+        layout = {
+            "names": list(bucket),
+            "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
+            "shapes": [tensor.shape for tensor in bucket.values()],
+        }
+        _meet(broadcast, partial(self._server_receives, layout))
+
+    def close(self) -> None:
+        self._group.abort()
+        with suppress(ServerError):
+            self._server_leaves(seconds=10)
+
+    @abstractmethod
+    def _server_joins(self, address: str, port: int, size: int) -> None: ...
+
+    @abstractmethod
+    def _server_receives(self, layout: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def _server_leaves(self, seconds: float) -> None: ...
+
+
+def _meet(*parts: Callable[[], None]) -> None:
+    """Each side blocks until the other comes, so the first to fail must end the wait."""
+    for part in as_completed(map(in_background, parts)):
+        part.result()

@@ -1,0 +1,103 @@
+"""The trainer's weights in buckets that a server can load."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlm_rl.models.parts import is_adapter
+from vlm_rl.models.policy import Policy
+from vlm_rl.models.weights import NamedTensors, WeightSource, stored_names
+
+Bucket = dict[str, Tensor]
+Adapter = tuple[dict[str, Any], Bucket]  # peft's config and tensors
+
+_BUCKET_BYTES = 512 << 20
+_ADAPTABLE = r"model\.model\.(?:language|text)_model\.layers\.\d+\.(?:%s)\.\w+_proj"
+# Servers fuse these, and want an adapter for each if one has any.
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+class WeightBuckets:
+    """The decoder's LoRA stays an adapter, since merging into bfloat16 rounds small updates away.
+
+    Servers adapt nothing else, so the other layers are merged.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self._weights = {name: weight for name, weight in stored_names(policy).items() if name.startswith("model.")}
+        layers = {name: layer for name, layer in policy.named_modules() if hasattr(layer, "lora_A")}
+        adaptable = _ADAPTABLE % ("self_attn" if getattr(policy.family.text_config, "num_experts", 0) else r"\w+")
+        self._adapted = {name: layer for name, layer in layers.items() if re.fullmatch(adaptable, name)}
+        self._merged = {f"{name}.weight": layer for name, layer in layers.items() if name not in self._adapted}
+        self._layers: dict[str, list[str]] = defaultdict(list)
+        for name in self._weights:
+            if not is_adapter(name):
+                self._layers[_served_layer(name)].append(name)
+        self.rank: int = max((layer.r["default"] for layer in self._adapted.values()), default=0)
+
+    def buckets(self, source: WeightSource, frozen_too: bool) -> Iterator[Bucket]:
+        bucket: Bucket = {}
+        size, layer = 0, ""
+        for name, tensor in self._tensors(source, frozen_too):
+            if bucket and size + tensor.nbytes > _BUCKET_BYTES and _served_layer(name) != layer:
+                yield bucket
+                bucket, size = {}, 0
+            layer = _served_layer(name)
+            if ".experts." in name:  # transformers holds them as [expert, out, in]
+                tensor = tensor.transpose(1, 2)
+            bucket[self._served_name(name)] = tensor.clone(memory_format=torch.contiguous_format)
+            size += tensor.nbytes
+        if bucket:
+            yield bucket
+
+    def adapter(self, source: WeightSource) -> Adapter:
+        tensors = dict(source.weights([name for layer in self._adapted for name in _factors(layer)]))
+        for layer in self._adapted:
+            parent, _, leaf = layer.rpartition(".")
+            like = tensors[_factors(layer)[0]]
+            for partner in (f"{parent}.{other}" for fused in _FUSED if leaf in fused for other in fused):
+                if partner not in self._adapted:
+                    zeros = (torch.zeros_like(like), like.new_zeros(len(self._weights[f"{partner}.weight"]), self.rank))
+                    tensors.update(zip(_factors(partner), zeros, strict=True))
+        config = {
+            "peft_type": "LORA",
+            "r": self.rank,
+            "lora_alpha": next(iter(self._adapted.values())).lora_alpha["default"],
+            "target_modules": sorted({name.split(".")[-4] for name in tensors}),
+        }
+        return config, {
+            self._served_name(name).replace(".default", ""): tensor.to("cpu", copy=True)
+            for name, tensor in tensors.items()
+        }
+
+    def _served_name(self, name: str) -> str:
+        """As transformers has it."""
+        return name.removeprefix("model.")
+
+    def _tensors(self, source: WeightSource, frozen_too: bool) -> NamedTensors:
+        names = []
+        for layer in self._layers.values():
+            if frozen_too or any(name in self._merged or self._weights[name].requires_grad for name in layer):
+                for name in layer:
+                    names += [name, *(_factors(name.removesuffix(".weight")) if name in self._merged else ())]
+        stream = source.weights(names)
+        for name, tensor in stream:
+            if name in self._merged:
+                (_, down), (_, up) = next(stream), next(stream)
+                tensor = (tensor + self._merged[name].scaling["default"] * up.float() @ down.float()).to(tensor.dtype)
+            yield name, tensor
+
+
+def _factors(layer: str) -> list[str]:
+    return [f"{layer}.lora_{factor}.default.weight" for factor in "AB"]
+
+
+def _served_layer(name: str) -> str:
+    """A layer is sent whole and in one bucket: vLLM silently spoils one of which it gets a part."""
+    module = name.rpartition(".")[0]
+    parent, _, leaf = module.rpartition(".")
+    return next((f"{parent}.{fused[0]}" for fused in _FUSED if leaf in fused), module)

@@ -1,0 +1,5 @@
+"""Sampling on vLLM servers."""
+
+from vlm_rl.rollout.vllm.engine import VllmEngine
+
+__all__ = ["VllmEngine"]

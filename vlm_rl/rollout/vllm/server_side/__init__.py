@@ -1,0 +1,1 @@
+"""What vLLM's own interpreter imports. It cannot import vlm_rl."""
