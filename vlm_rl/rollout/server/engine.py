@@ -67,7 +67,7 @@ class ServerEngine(Engine):
         self._turns = count(neighbours.index(rank()))
         self._homes: dict[Prompt, int] = {}
         self._failed: dict[int, str] = {}
-        self._recoveries, self._gate = 0, Gate()
+        self._recoveries, self._carried, self._gate = 0, 0, Gate()
 
     @staticmethod
     @abstractmethod
@@ -106,7 +106,8 @@ class ServerEngine(Engine):
         self._bring_up_to_date()
 
     def metrics(self) -> Metrics:
-        return {"time/sampler_idle": self._gate.take_idle_seconds()}
+        carried, self._carried = self._carried, 0
+        return {"time/sampler_idle": self._gate.take_idle_seconds(), "rollout/carried_requests": carried}
 
     def close(self) -> None:
         self._failed |= dict.fromkeys(self._usable, "the run has ended")
@@ -163,11 +164,12 @@ class ServerEngine(Engine):
                     fault = ServerError("a reply was aborted")
                 except ServerError as error:
                     fault = error
-                if self._gate.is_open:  # or else the update is the cause
-                    if isinstance(fault, Refused):
-                        raise LastingFault(f"{where}, with {len(request.prompt)} tokens: {fault}")
-                    if (retries := retries - 1) < 0:
-                        self._failed.setdefault(number, str(fault))
+                if not self._gate.is_open:  # the update is the cause
+                    self._carried += 1
+                elif isinstance(fault, Refused):
+                    raise LastingFault(f"{where}, with {len(request.prompt)} tokens: {fault}")
+                elif (retries := retries - 1) < 0:
+                    self._failed.setdefault(number, str(fault))
 
     def _bring_up_to_date(self) -> None:
         torch.cuda.empty_cache()  # before the servers take their memory back
