@@ -7,22 +7,24 @@ import os
 import runpy
 import signal
 import sys
-import threading
 import time
 from contextlib import suppress
 
 import psutil
 
 
-def end_with(pid: int) -> None:
+def end_with(*pids: int) -> None:
+    """Kill this process group once any of them has ended."""
     with suppress(psutil.NoSuchProcess):
-        trainer = psutil.Process(pid)
-        while trainer.is_running() and trainer.status() != psutil.STATUS_ZOMBIE:
+        watched = list(map(psutil.Process, pids))
+        while all(one.is_running() and one.status() != psutil.STATUS_ZOMBIE for one in watched):
             time.sleep(0.5)
     os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
     del sys.path[0]  # this folder, whose modules are the trainer's
-    threading.Thread(target=end_with, args=(int(sys.argv.pop(1)),), daemon=True).start()
+    trainer, server = int(sys.argv.pop(1)), os.getpid()
+    if not os.fork():  # a thread would die with the server, and leave its workers behind
+        end_with(trainer, server)
     runpy.run_module(sys.argv.pop(1), run_name="__main__")
