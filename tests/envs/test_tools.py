@@ -1,6 +1,7 @@
 import asyncio
 import json
 import re
+import sys
 import time
 from pathlib import Path
 from typing import Literal
@@ -214,8 +215,12 @@ def test_the_manuals_examples_work(tmp_path):
     assert replay(game, task(), "1234").episodes[0].reward == 1
 
 
-def test_a_run_keeps_a_copy_of_its_tools(tmp_path):
-    (tmp_path / "mine.py").write_text("def one():\n    return 1\n")
-    build_envs((settings := compose(["env=tools", f"+env.tools.one={tmp_path}/mine.py:one"])).env)
+@pytest.mark.parametrize("target", ["{}/my_helpers.py:one", "my_helpers.one"])
+@pytest.mark.parametrize(("env", "key"), [("tools", "+env.tools.one"), ("gym_laptop", "env.expert")])
+def test_a_run_keeps_a_copy_of_its_tools_and_expert(tmp_path, monkeypatch, env, key, target):
+    (tmp_path / "my_helpers.py").write_text("def one():\n    return 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "my_helpers", raising=False)
+    build_envs((settings := compose([f"env={env}", f"{key}={target.format(tmp_path)}"])).env)
     keep_code(settings, tmp_path / "run")
-    assert (tmp_path / "run" / "user_code" / "mine.py").exists()
+    assert [path.name for path in (tmp_path / "run" / "user_code").iterdir()] == ["my_helpers.py"]

@@ -14,6 +14,9 @@ from vlm_rl.utils.user_files import content_of, files_of
 
 log = logging.getLogger(__name__)
 
+# As a tool or an expert is named. Other dotted text names no module of the user's that has been imported.
+_TARGET = re.compile(r"(.+\.py:|[\w.]+[.:])\w+")
+
 
 def keep_code(settings: Settings, folder: Path, finished_steps: int = 0) -> None:
     """In `user_code/`. On resuming, say which have changed, and keep the copy that the earlier steps ran with."""
@@ -51,5 +54,5 @@ def _targets_in(config: Mapping[str, Any]) -> Iterator[str]:
     for key, value in config.items():
         if isinstance(value, Mapping):
             yield from _targets_in(value)
-        elif isinstance(value, str) and (key == "_target_" or re.fullmatch(r".+\.py:\w+", value)):  # as a tool is named
+        elif isinstance(value, str) and (key == "_target_" or _TARGET.fullmatch(value)):
             yield value
