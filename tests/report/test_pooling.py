@@ -29,6 +29,14 @@ def test_the_luckiest_run_does_not_win(tmp_path):
     assert html_of(refresh(tmp_path)).partition('id="pooled"')[2].partition("</table>")[0].count("<tr>") == 3
 
 
+def test_seeds_with_their_own_feature_caches_are_one_setting(tmp_path):
+    for seed in range(2):
+        config = {"seed": seed, "model": {"vision_cache_dir": f"features_{seed}"}}
+        write_run(tmp_path / str(seed), [{}], config, model={"reward": 0.5})
+    [setting] = comparison_of(sorted(tmp_path.iterdir()), tmp_path / "report.html")["settings"]
+    assert setting.places == [0, 1]
+
+
 def test_pairing_finds_a_gain_that_the_two_intervals_hide(tmp_path):
     found = sweep(tmp_path, {1: [50, 51, 49], 2: [62, 63, 61]})
     best, other = found["settings"]

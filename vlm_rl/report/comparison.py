@@ -16,7 +16,7 @@ from vlm_rl.tracking.files import Record
 
 SETTINGS_WIDTH = 60  # characters, so that the results beside them stay in sight
 VALUE_WIDTH = 24
-_NOT_COMPARED = {"output_dir", "resume", "about"}
+_NOT_COMPARED = {"output_dir", "resume", "about", "model.vision_cache_dir"}
 
 
 def comparison_of(folders: Sequence[Path], out: Path) -> Record:
