@@ -1,4 +1,7 @@
 # A Gymnasium env, played from its rendered frames. See docs/agents.md.
+defaults:
+  - /data@default_data: starts
+  - _self_
 _target_: vlm_rl.envs.gym.GymEnv
 id: null  # such as FrozenLake-v1, or FILE.py:CLASS
 options: {}  # for the env's constructor: +env.options.is_slippery=false
@@ -7,6 +10,3 @@ instruction: ""  # the rules, if the model should be told them
 invalid_reward: -1.0  # for a reply that is no action; the game does not move
 expert: null  # FILE.py:FUNCTION from the env to its best action, for a warm start
 concurrency: 64  # games open at once on a rank
-default_data:  # each row is a seed to start from
-  train: drawn://gym/train?rows=4096
-  val: drawn://gym/val?rows=48
