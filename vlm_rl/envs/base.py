@@ -20,6 +20,7 @@ class BaseEnv:
 
     rewards = Rewards({})  # for subclasses that do not call this constructor
     call_timeout: float | None = 600.0  # seconds for a call about one row; the config key of that name sets it
+    is_per_episode = False  # true of an `EpisodeEnv`'s stand-in, which is played only through `for_episode`
 
     def __init__(self, rewards: RewardsConfig | None = None) -> None:
         self.rewards = Rewards(rewards or {})

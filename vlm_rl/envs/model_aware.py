@@ -11,7 +11,8 @@ from vlm_rl.envs.base import BaseEnv
 class Viewer(Protocol):
     """Every model family is one."""
 
-    coordinates: str
+    @property
+    def coordinates(self) -> str: ...
 
     def size_seen(self, image: Image) -> tuple[int, int]: ...
 

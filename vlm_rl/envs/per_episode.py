@@ -30,6 +30,8 @@ _unclosed: WeakSet["_Hosted"] = WeakSet()
 class PerEpisode(BaseEnv):
     """Its own `reset` only looks at an opening. To play, take an env from `for_episode`."""
 
+    is_per_episode = True
+
     def __init__(self, kind: type[EpisodeEnv], options: Mapping[str, Any], rewards: RewardsConfig | None = None):
         super().__init__(rewards)
         if kind.step is EpisodeEnv.step and not self.rewards.has_weight:

@@ -8,7 +8,7 @@ from statistics import fmean
 from vlm_rl.evaluation.uncertainty import paired
 from vlm_rl.tracking.files import Record
 from vlm_rl.tracking.metrics import PART_PREFIX
-from vlm_rl.tracking.rows import Clusters
+from vlm_rl.tracking.rows import Clusters, in_clusters
 
 COLUMNS = ["index", "ground_truth", "reward", "info"]
 
@@ -42,7 +42,7 @@ def differences(clusters: Clusters | None = None, /, **compared: RowScores) -> R
     """`differences` of eval.json. A comparison with no rows is left out."""
 
     def test(rows: dict[tuple[int, str], float]) -> Record:
-        return paired(list(rows.values()), [(clusters or {}).get(index, index) for index, _ in rows])
+        return paired(list(rows.values()), in_clusters((index for index, _ in rows), clusters))
 
     tested = {name: {figure: test(rows) for figure, rows in gaps.items() if rows} for name, gaps in compared.items()}
     return {name: figures for name, figures in tested.items() if figures}

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 from vlm_rl.data.bad_rows import OutageWatch, refusal
 from vlm_rl.envs.base import BaseEnv
-from vlm_rl.envs.per_episode import PerEpisode
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation.constant import ConstantAnswers, last_replies
 from vlm_rl.evaluation.differences import RowScores, differences, minus, row_scores
@@ -34,7 +33,7 @@ from vlm_rl.evaluation.verdict import verdict
 from vlm_rl.tracking.console import Progress, notify
 from vlm_rl.tracking.episodes import Thumbnails, category_of, episode_rows, thumbnails_of
 from vlm_rl.tracking.files import Record, plain
-from vlm_rl.tracking.metrics import reward_of, rewards_of
+from vlm_rl.tracking.metrics import images_seen, reward_of, rewards_of
 from vlm_rl.tracking.rows import clusters_of
 from vlm_rl.types import Episode, Group, Prompt, Reply, Row, Task, Turn
 from vlm_rl.utils.collectives import ALONE, Peers
@@ -81,6 +80,7 @@ class Evaluator:
         self._constants = ConstantAnswers(envs, self._played_tasks, settings.constant_answers, peers, max_turns)
         _check_fields(dataset, settings.breakdowns or [], peers)
         self.others: Mapping[str, Evaluator] = {}  # of further sets, whose results go under their names
+        self._thumbnails = Thumbnails()  # of the evaluation under way, and its controls
         self._reported: set[int] = set()
         self._outage = OutageWatch()
         self._indices: Sequence[int] = range(len(dataset))
@@ -103,7 +103,7 @@ class Evaluator:
         return evaluation
 
     def _run(self, play: Play, shuffled_images: bool) -> Evaluation:
-        shuffled_images = shuffled_images or self._settings.always_shuffle
+        shuffled_images, self._thumbnails = shuffled_images or self._settings.always_shuffle, Thumbnails()
         if self._settings.samples_per_row > 1:
             play = partial(play, group_size=self._settings.samples_per_row)
         shown: dict[int, Shown] = {}
@@ -212,7 +212,7 @@ class Evaluator:
         donors: Mapping[int, int] | None = None,
     ) -> tuple[Evaluation, list[Group]]:
         """`play_batch` gives this rank's groups for some of the `items`."""
-        thumbnails, images = Thumbnails(), dict[int, Sequence[Hashable]]()
+        thumbnails, images = self._thumbnails, dict[int, Sequence[Hashable]]()
         evaluation, kept, times_seen = Evaluation({}, thumbnails=thumbnails), list[Group](), Counter[int]()
         reward_sum, scored = 0.0, 0
         size = self._peers.size * max(CHUNK_ROWS, self._batch_rows, min(env.concurrency for env in self._envs.values()))
@@ -243,10 +243,11 @@ class Evaluator:
         return evaluation, kept
 
     def _records(self, own: Mapping[int, Group]) -> tuple[list[Record], dict[str, bytes]]:
-        """Every rank's rows and thumbnails, on the first."""
+        """Every rank's rows and new thumbnails, on the first."""
         with self._peers.shared_errors():
             rows = [row for slot, group in own.items() for row in episode_rows(group, slot)]
-            thumbnails = thumbnails_of(own.values())
+            known = self._thumbnails
+            thumbnails = thumbnails_of(g for g in own.values() if any(i.digest not in known for i in images_seen(g)))
         parts = self._peers.gather((rows, thumbnails))
         return [row for rows, _ in parts for row in rows], dict(ChainMap(*(thumbnails for _, thumbnails in parts)))
 
@@ -278,7 +279,7 @@ class Evaluator:
         return self._collect("with frames shuffled", play_batch, indices)[0]
 
     def _makes_its_images(self, task: Task) -> bool:
-        return not task.row.images and isinstance(self._envs[task.env], PerEpisode)
+        return not task.row.images and self._envs[task.env].is_per_episode
 
     def _shown(self, group: Group) -> Shown:
         task = group.task

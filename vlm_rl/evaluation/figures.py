@@ -14,7 +14,7 @@ from vlm_rl.tracking.console import notify
 from vlm_rl.tracking.episodes import category_of
 from vlm_rl.tracking.files import Record, plain
 from vlm_rl.tracking.metrics import info_numbers, reward_of, rewards_of
-from vlm_rl.tracking.rows import Clusters
+from vlm_rl.tracking.rows import Clusters, in_clusters
 from vlm_rl.types import Episode, Group, Prompt
 from vlm_rl.utils.targets import describe_error
 
@@ -39,7 +39,7 @@ def figures(envs: Mapping[str, BaseEnv], groups: Sequence[Group], clusters: Clus
         "failed": len(episodes) - len(rewards_of(episodes)),
         "truncated": sum(episode.truncated for episode in episodes),
     }
-    together = [(clusters or {}).get(row.task.row.index, row.task.row.index) for row in scored]
+    together = in_clusters((row.task.row.index for row in scored), clusters)
     intervals = _intervals(values, [key for key in keys if key == "reward" or key not in own_figures], together)
     return plain(reward | means | own_figures | reward | counts | {"intervals": intervals})
 

@@ -12,7 +12,7 @@ import numpy as np
 from vlm_rl.evaluation.labels import Answer, membership
 from vlm_rl.evaluation.uncertainty import resampled_weights
 from vlm_rl.tracking.files import Record
-from vlm_rl.tracking.rows import Clusters
+from vlm_rl.tracking.rows import Clusters, in_clusters
 
 RESAMPLES = 400
 ITERATIONS = 200
@@ -32,7 +32,7 @@ def beyond_frequencies(model: Sequence[Answer], baseline: Sequence[Answer], clus
     def gap(weights: np.ndarray) -> np.ndarray:
         return _gap(cells, after @ weights[: len(model)], before @ weights[len(model) :], size)
 
-    together = [clusters.get(answer.row, answer.row) for answer in answers]
+    together = in_clusters((answer.row for answer in answers), clusters)
     gaps = np.hstack([gap(weights) for weights in resampled_weights(together, RESAMPLES)]).round(3)
     rarer = min((gaps <= 0).sum(), (gaps >= 0).sum())
     return {

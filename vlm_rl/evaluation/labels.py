@@ -14,7 +14,7 @@ from vlm_rl.envs.vqa.rewards import credit, normalize
 from vlm_rl.errors import BadRow
 from vlm_rl.evaluation.uncertainty import resampled_weights
 from vlm_rl.tracking.files import Record
-from vlm_rl.tracking.rows import Clusters
+from vlm_rl.tracking.rows import Clusters, in_clusters
 
 COLUMNS = ["index", "prompt", "ground_truth", "turn_replies", "reward", "info"]
 LONGEST_LABEL = 60  # characters; more is a caption or a solution
@@ -63,7 +63,7 @@ def label_figures(answers: Sequence[Answer], clusters: Clusters) -> Record:
     members, scores = membership(places, len(labels)), np.array([[answer.score] for answer in answers])
     episodes, said = members.sum(axis=1), Counter(answer.named[0] for answer in answers if len(answer.named) == 1)
     accuracies = (members @ scores)[:, 0] / episodes
-    together = [clusters.get(answer.row, answer.row) for answer in answers]
+    together = in_clusters((answer.row for answer in answers), clusters)
     with np.errstate(invalid="ignore"):  # a resample may lack a label
         blocks = [members @ (weights * scores) / (members @ weights) for weights in resampled_weights(together)]
     resampled = np.hstack(blocks)

@@ -10,7 +10,6 @@ from vlm_rl.data.images import load_image
 from vlm_rl.data.prompts import MARKER, VIDEO_MARKER, build_messages
 from vlm_rl.envs.base import BaseEnv, as_observation
 from vlm_rl.envs.model_aware import ModelAwareEnv, introduce
-from vlm_rl.envs.per_episode import PerEpisode
 from vlm_rl.envs.stepping import step_env
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.tracking.console import notify
@@ -62,7 +61,7 @@ def own_task(settings: SampleSettings, envs: dict[str, BaseEnv], dataset: Datase
     truth = json.dumps(settings.truth) if isinstance(settings.truth, Mapping | list) else settings.truth
     task = Task(Row(-1, messages, truth, first.data_source if first else name), name)
     if truth is None:
-        envs[name] = envs[name] if isinstance(envs[name], PerEpisode) else Unlabelled(envs[name])
+        envs[name] = envs[name] if envs[name].is_per_episode else Unlabelled(envs[name])
         return task
     env = envs[name]
     if dataset is None:

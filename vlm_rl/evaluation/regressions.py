@@ -10,9 +10,9 @@ from vlm_rl.evaluation.labels import Answer
 from vlm_rl.evaluation.uncertainty import SIGNIFICANCE, paired_rows
 from vlm_rl.tracking.files import Record
 from vlm_rl.tracking.rows import Clusters
+from vlm_rl.tracking.symptoms import FORMAT_KEYS
 
 COLUMNS = ["index", "env", "category", "reward", "info", "stop_reason", "turn_lengths"]
-FORMAT_KEYS = ("parsed", "answered", "reward/format")
 MORE_CUT_OFF = 0.05  # of the replies: so many more are reported without a test
 LONGER = 1.5
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 
 from vlm_rl.evaluation.labels import Answer
-from vlm_rl.tracking.rows import Clusters
+from vlm_rl.tracking.rows import Clusters, in_clusters
 
 FOLDS = 10
 
@@ -53,7 +53,7 @@ def _said(answer: Answer, label: str | None) -> Answer:
 
 def _folds(answers: Sequence[Answer], clusters: Clusters) -> list[int]:
     """Stratified, or a fold with more of a label would leave less of it to learn from, and score below chance."""
-    together = [clusters.get(answer.row, answer.row) for answer in answers]
+    together = in_clusters((answer.row for answer in answers), clusters)
     order = sorted(range(len(answers)), key=lambda place: (answers[place].named, answers[place].label))
     fold_of = {cluster: turn % FOLDS for turn, cluster in enumerate(dict.fromkeys(together[place] for place in order))}
     return [fold_of[cluster] for cluster in together]

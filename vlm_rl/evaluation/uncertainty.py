@@ -6,6 +6,7 @@ from math import comb
 import numpy as np
 
 from vlm_rl.tracking.files import Record
+from vlm_rl.tracking.rows import Clusters, in_clusters
 
 RESAMPLES = 2000
 SIGNIFICANCE = 0.05
@@ -61,8 +62,8 @@ def paired(differences: Sequence[float], clusters: Sequence[int] | None = None) 
     } | ({"clusters": len(column)} if len(column) < len(rows) else {})
 
 
-def paired_rows(differences: Mapping[int, float], clusters: Mapping[int, int]) -> Record:
-    return paired(list(differences.values()), [clusters.get(row, row) for row in differences])
+def paired_rows(differences: Mapping[int, float], clusters: Clusters) -> Record:
+    return paired(list(differences.values()), in_clusters(differences, clusters))
 
 
 def best_of(scores: Sequence[float], k: int) -> float:

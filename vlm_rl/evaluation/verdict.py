@@ -77,11 +77,8 @@ def _seeing(results: Record) -> Iterator[_Finding]:
         text = f"The gain may be only the form of an answer: {silent:.0%} of the baseline's replies name no label"
         yield "seeing", "warning", f"{text}, so what it saw is not known."
     elif not _is_above(unbiased):
-        yield (
-            "seeing",
-            "warning",
-            f"The gain may be only a shift in label frequencies: {shifted} {_evidence(unbiased)}.",
-        )
+        text = f"The gain may be only a shift in label frequencies: {shifted}"
+        yield "seeing", "warning", f"{text} {_evidence(unbiased)}."
     elif not blind or _is_above(blind):
         yield "seeing", "good", f"It tells the labels apart better: {shifted}, and no more {_evidence(unbiased)}."
 

@@ -14,7 +14,7 @@ from vlm_rl.report.runs import Run, reading
 from vlm_rl.report.sizes import as_text, clip, script_json, spread
 from vlm_rl.tracking.episodes import read_step, step_file, step_parts
 from vlm_rl.tracking.files import Record
-from vlm_rl.tracking.rows import ROW_COLUMNS, SHOWN_ROWS, changes, rows_to_show, same_rows
+from vlm_rl.tracking.rows import SHOWN_ROWS, changes, rows_to_show, same_rows
 from vlm_rl.types import DRAWING
 from vlm_rl.utils.secrets import without_known_secrets
 
@@ -68,9 +68,7 @@ class _Budget:
 
 def numbers_in_shown_evaluation(run: Run, name: str) -> dict[int, int]:
     """From the rows of one evaluation to the same rows of the latest, by which the cards are numbered."""
-    rows = run.evaluated_rows(name, ROW_COLUMNS)
-    is_latest = name == "model" or "model" not in run.results
-    return same_rows(rows, rows if is_latest else run.evaluated_rows("model", ROW_COLUMNS))
+    return same_rows(run.evaluated_rows(name), run.evaluated_rows("model" if "model" in run.results else name))
 
 
 def read_column(path: Path, name: str) -> list:
@@ -99,7 +97,8 @@ def _sampled_steps(run: Run) -> list[int]:
 
 def _choose(path: Path, key: str, count: int, thumbnails: Collection[str]) -> list[int]:
     """Values of `key`, first those whose images were kept."""
-    digests = dict(zip(read_column(path, key), read_column(path, "image_digests"), strict=True))
+    with reading(path):
+        digests = {row[key]: row["image_digests"] for row in read_step(path, [key, "image_digests"])}
     pictured = spread([value for value, own in digests.items() if all(one in thumbnails for one in own)], count)
     return pictured + spread(sorted(digests.keys() - set(pictured)), count - len(pictured))
 
@@ -115,8 +114,8 @@ def _training_cards(run: Run, step: int, thumbnails: Collection[str], linked: Co
 def _held_out_cards(run: Run, linked: Collection[int]) -> tuple[list[Record], list[Record]]:
     """Of the rows most worth showing, and of the other `linked` ones."""
     main = "model" if "model" in run.results else "baseline"
-    rows = run.evaluated_rows(main, ROW_COLUMNS)
-    before = run.evaluated_rows("baseline", ROW_COLUMNS) if main == "model" else []
+    rows = run.evaluated_rows(main)
+    before = run.evaluated_rows("baseline") if main == "model" else []
     chosen, change, earlier = rows_to_show(rows, before, MOST_ROWS), changes(rows, before), same_rows(rows, before)
     indices = chosen + sorted(set(linked) - set(chosen))
     same = {index: index for index in indices}

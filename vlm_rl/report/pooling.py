@@ -14,7 +14,7 @@ from scipy.special import stdtrit
 from vlm_rl.evaluation.uncertainty import by_cluster
 from vlm_rl.report.results import Score, score
 from vlm_rl.report.runs import Run
-from vlm_rl.tracking.rows import ROW_COLUMNS, clusters_of, mean_rewards, row_keys
+from vlm_rl.tracking.rows import clusters_of, mean_rewards, row_keys
 
 Rewards = Mapping[Hashable, float]  # by a row's content
 
@@ -39,7 +39,7 @@ class Pool:
     def of(cls, runs: Sequence[Run]) -> Self:
         rows, images = [], dict[Hashable, Sequence[str]]()
         for run in runs:
-            episodes = run.evaluated_rows("model", ROW_COLUMNS)
+            episodes = run.evaluated_rows("model")
             rewards, digests = mean_rewards(episodes), {e["index"]: e["image_digests"] or () for e in episodes}
             keys = {key: index for key, index in row_keys(episodes).items() if rewards[index] is not None}
             rows.append({key: rewards[index] or 0.0 for key, index in keys.items()})

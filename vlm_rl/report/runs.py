@@ -13,6 +13,7 @@ from vlm_rl.errors import UserError
 from vlm_rl.tracking.episodes import read_step, step_file
 from vlm_rl.tracking.files import Record, read_records
 from vlm_rl.tracking.provenance import check_run_format
+from vlm_rl.tracking.rows import ROW_COLUMNS
 from vlm_rl.tracking.views import leaves
 from vlm_rl.utils.disk import is_locked
 from vlm_rl.utils.secrets import secrets_in, without_known_secrets, without_secrets
@@ -32,6 +33,7 @@ class Run:
     fault: str | None = None  # why it could not be read
     is_running: bool = False
     secrets: Collection[str] = field(default=(), repr=False)  # that an earlier release left in its config and logs
+    _rows: dict[str, list[Record]] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -74,12 +76,12 @@ class Run:
     def is_unfinished(self) -> bool:
         return not (self.is_evaluation or self.summary)
 
-    def evaluated_rows(self, name: str, columns: list[str]) -> list[Record]:
-        """The episodes of the latest evaluation of that name; none if there is none."""
-        if name not in self.results:
-            return []
-        with reading(path := self.evaluation_file(name)):
-            return read_step(path, columns)
+    def evaluated_rows(self, name: str) -> list[Record]:
+        """The `ROW_COLUMNS` of the latest evaluation of that name; no episodes if there is none."""
+        if name in self.results and name not in self._rows:
+            with reading(path := self.evaluation_file(name)):
+                self._rows[name] = read_step(path, ROW_COLUMNS)
+        return self._rows.get(name, [])
 
     @property
     def titles(self) -> dict[str, str]:

@@ -51,6 +51,11 @@ def clusters_of(images: Mapping[int, Sequence[Hashable]]) -> Clusters:
     return {index: first for rows in joined.subsets() for first in [min(rows)] for index in rows}
 
 
+def in_clusters(rows: Iterable[int], clusters: Clusters | None) -> list[int]:
+    """Each row's cluster. One that is not listed is its own."""
+    return [(clusters or {}).get(row, row) for row in rows]
+
+
 def mean_rewards(episodes: Iterable[Record]) -> dict[int, float | None]:
     """None for a row whose episodes all failed."""
     rewards: dict[int, list[float]] = defaultdict(list)

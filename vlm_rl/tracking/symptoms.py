@@ -11,7 +11,7 @@ from vlm_rl.types import EpisodeSummary, Group, GroupSummary
 QUIET_STEPS = 50  # at least: the wait grows with the run
 TIED_SHARE = 0.9
 COLLAPSE_SHARE = 0.8
-_PARSED_KEYS = ("parsed", "answered", "reward/format")  # the first that an env's `info` has is 0 for an unread reply
+FORMAT_KEYS = ("parsed", "answered", "reward/format")  # the first that an env's `info` has is 0 for an unread reply
 
 
 class Symptoms:
@@ -93,7 +93,7 @@ def _truncated(episodes: Sequence[EpisodeSummary]) -> str | None:
 
 def _unparsed(episodes: Sequence[EpisodeSummary]) -> str | None:
     numbers = (episode.info for episode in episodes)
-    unread = sum(next((own[key] for key in _PARSED_KEYS if key in own), 1) == 0 for own in numbers)
+    unread = sum(next((own[key] for key in FORMAT_KEYS if key in own), 1) == 0 for own in numbers)
     if unread <= len(episodes) / 2:
         return None
     return (

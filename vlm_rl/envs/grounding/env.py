@@ -40,10 +40,9 @@ class GroundingEnv(ModelAwareEnv):
         truths = [] if state.row.ground_truth is None else true_boxes(state.row.ground_truth)  # `sample` may have none
         coordinates = self._coordinates(state.row)
         written = read_objects(reply.text, {truth.label for truth in truths})
-        found = [Located(label, coordinates.to_image(numbers)) for label, numbers in written or ()]
-        grounded = GroundedReply(
-            reply.text, reply.token_ids, reply.truncated, reply.image_sizes, None if written is None else tuple(found)
-        )
+        found = tuple(Located(label, coordinates.to_image(numbers)) for label, numbers in written or ())
+        said = reply.text, reply.token_ids, reply.truncated, reply.image_sizes
+        grounded = GroundedReply(*said, None if written is None else found, tuple(truths))
         reward, info = self.rewards(grounded, state)
         drawing = {"truth": _drawn(truths, coordinates), "found": _drawn(found, coordinates)}
         return Transition(state, (), reward, True, info | {"parsed": float(written is not None), DRAWING: drawing})

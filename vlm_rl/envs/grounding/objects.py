@@ -27,6 +27,7 @@ class GroundedReply(Reply):
     """What grounding's reward parts are given."""
 
     found: tuple[Located, ...] | None = None  # None: the reply holds no position, nor says that there is none
+    truths: tuple[Located, ...] = ()
 
 
 def true_boxes(ground_truth: Any) -> list[Located]:

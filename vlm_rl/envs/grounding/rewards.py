@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from vlm_rl.envs.grounding.objects import GroundedReply, Located, comparable, true_boxes
+from vlm_rl.envs.grounding.objects import GroundedReply, Located, comparable
 from vlm_rl.errors import UserError
 from vlm_rl.types import Task
 
@@ -21,7 +21,7 @@ def box_iou(one: Sequence[float], other: Sequence[float]) -> float:
 
 def iou(reply: GroundedReply, task: Task, match_labels: bool = True) -> dict[str, Any]:
     """The pairs' IoU, summed, over the larger of the two counts."""
-    total, found, true = _paired(reply, task, _overlap, match_labels)
+    total, found, true = _paired(reply, _overlap, match_labels)
     score = total / max(found, true) if found or true else float(reply.found is not None)
     return {"score": score, "iou": score}
 
@@ -29,12 +29,12 @@ def iou(reply: GroundedReply, task: Task, match_labels: bool = True) -> dict[str
 def f1(reply: GroundedReply, task: Task, threshold: float = 0.5, match_labels: bool = True) -> dict[str, Any]:
     if not 0 < threshold <= 1:
         raise UserError(f"the threshold of grounding's f1 is {threshold}: give an IoU above 0 and up to 1")
-    return _f1("f1", reply, *_paired(reply, task, lambda *pair: _overlap(*pair) >= threshold, match_labels))
+    return _f1("f1", reply, *_paired(reply, lambda *pair: _overlap(*pair) >= threshold, match_labels))
 
 
 def point_in_box(reply: GroundedReply, task: Task, match_labels: bool = True) -> dict[str, Any]:
     """F1, where a point must lie in its box. A box stands for its centre."""
-    figures = _f1("point_in_box", reply, *_paired(reply, task, _is_inside, match_labels))
+    figures = _f1("point_in_box", reply, *_paired(reply, _is_inside, match_labels))
     return {key: figures[key] for key in ("score", "point_in_box")}
 
 
@@ -53,11 +53,11 @@ def _is_inside(guess: Located, truth: Located) -> float:
     return left <= x <= right and top <= y <= bottom
 
 
-def _paired(reply: GroundedReply, task: Task, fit: Fit, match_labels: bool) -> tuple[float, int, int]:
+def _paired(reply: GroundedReply, fit: Fit, match_labels: bool) -> tuple[float, int, int]:
     """The best total fit, and how many objects were found and are true."""
     if not isinstance(reply, GroundedReply):
         raise UserError("grounding's rewards need env=grounding or env=pointing, which read the reply's positions")
-    guesses, truths = reply.found or (), true_boxes(task.row.ground_truth)
+    guesses, truths = reply.found or (), reply.truths
     one_kind = len({comparable(truth.label) for truth in truths}) == 1
 
     def may_pair(guess: Located, truth: Located) -> bool:
