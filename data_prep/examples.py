@@ -40,9 +40,7 @@ class Example:
     extra: dict[str, Any] = field(default_factory=dict)
     where: str = ""  # the file and row, for messages
     system: str = ""
-    videos: Sequence[ImageRef | list[ImageRef]] | None = (
-        None  # files, or lists of frames. None: the table has no such column
-    )
+    videos: Sequence[ImageRef | list[ImageRef]] | None = None  # files or lists of frames; None: no such column
 
 
 Outcome = Example | BadRow
@@ -110,9 +108,8 @@ def nlvr2(row: Fields, images: Sequence[ImageRef]) -> Example:
 def caption(row: Fields, images: Sequence[ImageRef]) -> Example:
     references = _json(_texts(items(row.get("answer")), "caption"))
     prompt = _usual(CAPTION_PROMPT, images) if is_blank(row.get("question")) else _question(row, images)
-    return Example(
-        "caption", prompt, _some(images, row), references, text(row.get("category")) or "caption", _extra(row)
-    )
+    category = text(row.get("category")) or "caption"
+    return Example("caption", prompt, _some(images, row), references, category, _extra(row))
 
 
 def classify(row: Fields, images: Sequence[ImageRef]) -> Example:
@@ -120,9 +117,8 @@ def classify(row: Fields, images: Sequence[ImageRef]) -> Example:
     if others:
         raise BadRow(f"there are {1 + len(others)} labels: give one")
     prompt = _usual(CLASSIFY_PROMPT, images) if is_blank(row.get("question")) else _question(row, images)
-    return Example(
-        "classify", prompt, _some(images, row), label_of(label), text(row.get("category")) or label, _extra(row)
-    )
+    category = text(row.get("category")) or label
+    return Example("classify", prompt, _some(images, row), label_of(label), category, _extra(row))
 
 
 def custom(env: str, row: Fields, images: Sequence[ImageRef]) -> Example:

@@ -146,7 +146,7 @@ def _split_of(name: str) -> str:
 
 
 def _size(width: Any, height: Any) -> str | None:
-    sides = [str(side).strip().removesuffix(".0") for side in (width, height)]
+    sides = [join_key(side) for side in (width, height)]
     return "x".join(sides) if all(side.isdecimal() and int(side) for side in sides) else None
 
 

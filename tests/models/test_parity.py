@@ -123,7 +123,7 @@ def test_text_that_groups_share_is_computed_once_and_changes_nothing(tiny, devic
     groups = [group_of(policy.family, row, [[5]]) for row in rows]
     system = min(len(policy.family.chat.encode(row[0].content[0].strip())) for row in rows[:2])
     budget = sum(len(group.prompt) + 1 for group in groups) - 4 * system
-    [bundles] = micro_batches(bundles_of(groups), budget, policy.family.image_token_id)
+    [bundles] = micro_batches(bundles_of(groups), budget, policy.family.placeholder_ids)
     policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens.append(len(ids[0])))
     policy(bundles, 1.0)
     build_engine(policy, Settings()).generate([Request(one.prompt, [Fork(0, 1)]) for one in groups], SamplingSettings())

@@ -58,6 +58,7 @@ _TABLE = {
     "backends.optimizer:lr_scale": "backends.schedule:lr_scale",
     "algorithms.algorithm:GroupScores": "algorithms.batch:GroupScores",
     "curriculum:StageSettings": "settings.curriculum:StageSettings",
+    "data.dataset:source_name": "data.layout:source_name",
     "distributed:gather": "utils.collectives:all_gather",
     "distributed:together": "utils.collectives:shared_errors",
     "models.hollow:hollow_out": "models.meta_init:move_to_meta",

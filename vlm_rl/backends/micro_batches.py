@@ -13,18 +13,18 @@ from vlm_rl.utils.batching import runs_that_fit
 
 
 def micro_batches(
-    bundles: Iterable[Bundle], max_tokens: int, image_token_id: int | Sequence[int] | None = None
+    bundles: Iterable[Bundle], max_tokens: int, placeholder_ids: Sequence[int] | None = None
 ) -> Iterator[list[Bundle]]:
     """In order. A group over the budget is split, and each part gets its own copy of the prompt.
 
-    With `image_token_id`, or the ids of all placeholders, text that a pack's prompts share counts once.
+    With `placeholder_ids`, text that a pack's prompts share counts once.
     """
 
     def fits(run: list[tuple[Bundle, int]]) -> bool:
         excess = sum(tokens for _, tokens in run) - max_tokens
-        if excess <= 0 or image_token_id is None:
+        if excess <= 0 or placeholder_ids is None:
             return excess <= 0
-        prefixes = shared_prefixes([part.prompt for part, _ in run], image_token_id)
+        prefixes = shared_prefixes([part.prompt for part, _ in run], placeholder_ids)
         each = [prefixes[part.prompt] for part, _ in run if part.prompt in prefixes]
         return excess <= sum(map(len, each)) - sum(map(len, set(each)))
 

@@ -17,10 +17,8 @@ class BenchEnv(BaseEnv):
         self.observations = [(Message("user", (noise_image(dice, image_size), "And this?")),) for _ in range(turns - 1)]
 
     def reset(self, task: Task) -> tuple[Any, Observation]:
-        return (
-            task.row.ground_truth,
-            len(self.observations) * (task.row.index >= self._warm_up_rows),
-        ), task.row.messages
+        later_turns = len(self.observations) * (task.row.index >= self._warm_up_rows)
+        return (task.row.ground_truth, later_turns), task.row.messages
 
     def step(self, state: Any, reply: Reply) -> Transition:
         label, left = state

@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import resource
 import socket
 import struct
 import tempfile
@@ -23,6 +22,7 @@ from PIL import Image
 from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.config import compose
 from vlm_rl.data.writer import user_prompt, write_parquet
+from vlm_rl.job.allocator import peak_host_bytes
 from vlm_rl.job.launch import launch
 from vlm_rl.main import run_rank
 from vlm_rl.rollout.episodes import Rollout
@@ -105,7 +105,7 @@ def measured_rank(image_port: int, settings: Settings) -> list[tuple[float, floa
         stack.enter_context(redirect_stdout(io.StringIO()))
         run_rank(settings)
     sent, of_model = ((last - first) / (STEPS - 2) for first, last in zip(marks[1], marks[-2], strict=True))
-    return all_gather((sent, of_model, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
+    return all_gather((sent, of_model, peak_host_bytes()))
 
 
 def measure(folder: Path, ranks: int, groups: int, side: int, seconds: float) -> str:

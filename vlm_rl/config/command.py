@@ -186,15 +186,7 @@ def _unknown_key(key: str) -> str:
         return "a recipe is added with a plus sign: +recipe=NAME"
     if key.startswith("env."):
         return f"{key} is not a key of this env's config: --cfg job shows its keys, and +{key}=... adds a new one"
-    if key.startswith(
-        (
-            "algorithm.loss_options.",
-            "algorithm.advantage_options.",
-            "algorithm.views.",
-            "data.val_sets.",
-            "trainer.callbacks.",
-        )
-    ):
+    if re.match(r"(algorithm\.(loss_options|advantage_options|views)|data\.val_sets|trainer\.callbacks)\.", key):
         return f"{key} is added with a plus sign: +{key}=..."
     known = [name for name, _ in dotted_items(asdict(Settings()), "")]
     leaf = key.rpartition(".")[2]

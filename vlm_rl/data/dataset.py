@@ -14,7 +14,6 @@ from PIL import Image
 
 from vlm_rl.data.images import blank_image, image_size, load_image
 from vlm_rl.data.layout import VERL_COLUMNS, VERL_LABEL, Layout, is_image_column
-from vlm_rl.data.layout import source_name as source_name
 from vlm_rl.data.parquet import class_names
 from vlm_rl.data.prefetch import WORKERS, Prefetcher
 from vlm_rl.data.sources import DRAWN, DataFile, open_files

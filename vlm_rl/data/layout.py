@@ -68,11 +68,7 @@ class Layout:
         return f"prompt: {self.prompt or 'the template'}; {media}; label: {label}"
 
     def row(
-        self,
-        index: int,
-        record: Mapping[str, Any],
-        load: Callable[[Any], Image],
-        load_video: Callable[[Any], Video] | None = None,
+        self, index: int, record: Mapping[str, Any], load: Callable[[Any], Image], load_video: Callable[[Any], Video]
     ) -> Row:
         if fault := next(filter(None, (self.media_fault(name, record.get(name)) for name in self.unread_media)), None):
             raise BadRow(fault)

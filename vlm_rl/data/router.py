@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlm_rl.data.dataset import Dataset, source_name
+from vlm_rl.data.dataset import Dataset
+from vlm_rl.data.layout import source_name
 from vlm_rl.errors import UserError
 
 

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from vlm_rl.data.dataset import Dataset
+from vlm_rl.data.layout import VERL_LABEL
 from vlm_rl.data.router import Route, Router
 from vlm_rl.data.sampler import EnvFault
 from vlm_rl.data.sources import DRAWN
@@ -268,5 +269,5 @@ def _refuses(env: BaseEnv, row: Row) -> bool:
 
 
 def _ground_truths(dataset: Dataset, router: Router, env: str) -> Iterator[Any]:
-    labels = dataset.column("reward_model.ground_truth")
+    labels = dataset.column(VERL_LABEL)
     return (labels[index] for index in router.route_rows(env))

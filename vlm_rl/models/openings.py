@@ -9,8 +9,8 @@ from vlm_rl.types import Prompt
 def shared_opening(prompts: Sequence[Prompt], placeholder_ids: Collection[int]) -> Prompt:
     """Their longest common beginning that cuts no image."""
     first = prompts[0]
-    length = _common(*(prompt.token_ids for prompt in prompts))
-    alike = _common(*(prompt.images for prompt in prompts))
+    length = common_length(*(prompt.token_ids for prompt in prompts))
+    alike = common_length(*(prompt.images for prompt in prompts))
     places = [place for place, token in enumerate(first.token_ids) if token in placeholder_ids]
     for number, image in enumerate(first.images):
         own, places = places[: image.num_tokens], places[image.num_tokens :]
@@ -19,6 +19,6 @@ def shared_opening(prompts: Sequence[Prompt], placeholder_ids: Collection[int]) 
     return Prompt(first.token_ids[:length], first.images)
 
 
-def _common(*sequences: Sequence[object]) -> int:
+def common_length(*sequences: Sequence[object]) -> int:
     columns = zip(*sequences, strict=False)
     return sum(1 for _ in takewhile(lambda column: column.count(column[0]) == len(column), columns))

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vlm_rl.models.families.base import FastFamily
+from vlm_rl.models.openings import common_length
 from vlm_rl.types import Prompt, PromptImage
 
 _SHORTEST_PREFIX = 32  # tokens. Prompts that begin with the same ones share as much as they all have in common
@@ -100,10 +100,10 @@ def pack(trees: Sequence[Tree], family: FastFamily, device: torch.device, share_
     return packer.finish(spans, device)
 
 
-def shared_prefixes(prompts: Sequence[Prompt], image_token_id: int | Collection[int]) -> dict[Prompt, Prompt]:
+def shared_prefixes(prompts: Sequence[Prompt], placeholder_ids: Collection[int]) -> dict[Prompt, Prompt]:
     """For the prompts that have one: the text, ahead of any image and of the last token, that others begin with too."""
     alike: dict[tuple[int, ...], list[tuple[Prompt, tuple[int, ...]]]] = defaultdict(list)
-    placeholders = {image_token_id} if isinstance(image_token_id, int) else set(image_token_id)
+    placeholders = set(placeholder_ids)
     for prompt in prompts:
         ids = prompt.token_ids
         text = ids[: min(map(ids.index, placeholders.intersection(ids)), default=-1)]
@@ -111,7 +111,7 @@ def shared_prefixes(prompts: Sequence[Prompt], image_token_id: int | Collection[
             alike[text[:_SHORTEST_PREFIX]].append((prompt, text))
     prefixes: dict[Prompt, Prompt] = {}
     for members in (members for members in alike.values() if len(members) > 1):
-        columns = zip(*(text for _, text in members), strict=False)
-        common = Prompt(tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)))
+        texts = [text for _, text in members]
+        common = Prompt(texts[0][: common_length(*texts)])
         prefixes |= {prompt: common for prompt, _ in members}
     return prefixes

@@ -37,7 +37,7 @@ class Trial(Log):
 
 def try_loss(loss: Code, overrides: Sequence[str] = (), **options: Any) -> Trial:
     """The second pass over each batch is off-policy, so that ratios differ from 1."""
-    with _trial(loss, ["algorithm.ppo_epochs=2", *overrides]) as (settings, target, trial):
+    with _trial(loss, overrides, "algorithm.ppo_epochs=2") as (settings, target, trial):
         settings.algorithm.policy_loss = target
         settings.algorithm.loss_options |= options
     return trial
@@ -70,7 +70,7 @@ def arbitrary_reward(reply: Reply, task: Task) -> float:
 
 
 @contextmanager
-def _trial(code: Code, overrides: Sequence[str]) -> Iterator[tuple[Settings, str, Trial]]:
+def _trial(code: Code, overrides: Sequence[str], *defaults: str) -> Iterator[tuple[Settings, str, Trial]]:
     """The block adds `code` to the settings, and the run follows."""
     from vlm_rl.config import compose
     from vlm_rl.testing.random_models import write_tiny_model
@@ -78,7 +78,7 @@ def _trial(code: Code, overrides: Sequence[str]) -> Iterator[tuple[Settings, str
     if isinstance(overrides, str):
         raise UserError(f"overrides are a list: write {overrides.split()}")
     with tempfile.TemporaryDirectory() as scratch, named(code) as name:
-        settings, trial = compose([*_SMALL.split(), "data.shuffle=false", *overrides]), Trial()
+        settings, trial = compose([*_SMALL.split(), "data.shuffle=false", *defaults, *overrides]), Trial()
         settings.output_dir = scratch
         if not any(item.startswith(("model.path=", "model=")) for item in overrides):
             settings.model.path = str(write_tiny_model("qwen2_5_vl", Path(scratch, "model")))

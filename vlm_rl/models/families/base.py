@@ -4,10 +4,11 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
-from PIL.Image import Image
+from PIL.Image import Image, fromarray
 from torch import Tensor, nn
 
 from vlm_rl.errors import BadRow, UserError
@@ -26,6 +27,8 @@ from vlm_rl.types import (
     visuals_in,
 )
 
+_COORDINATES = {"qwen2_5_vl": "pixels", "gemma3": "thousandths_yx"}
+
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
@@ -38,6 +41,18 @@ class ModelFiles:
     image_processor: Any
     eos_token_ids: tuple[int, ...]
     video_config: Mapping[str, Any] = field(default_factory=dict)  # of the video processor, which needs torchvision
+
+
+class Tiled(PromptImage):
+    """Its `image` is the processor's tiles, one under another."""
+
+    @classmethod
+    def of(cls, image: PromptImage, tiles: np.ndarray) -> "Tiled":
+        return cls(fromarray(np.concatenate(tiles)), image.grid, image.num_tokens, image.digest, image.transient)
+
+    def tiles(self, height: int) -> list[Image]:
+        column = self.image
+        return [column.crop((0, top, column.width, top + height)) for top in range(0, column.height, height)]
 
 
 def kv_shape(text_config: Any) -> tuple[int, int, int]:
@@ -79,7 +94,6 @@ def _with_digests(prompt: Prompt) -> Prompt:
 class ModelFamily(ABC):
     image_processor_class: ClassVar[Any] = None  # None: the folder's own, in its PIL version
     video_marker: str | None = None  # what the template writes for a video. None: the family reads none
-    coordinates = "thousandths"  # how it writes boxes and points: one of `envs.grounding.coordinates.CONVENTIONS`
 
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
@@ -99,6 +113,11 @@ class ModelFamily(ABC):
             raise UserError(f"{files.name} has no end-of-turn token: set eos_token_id in its generation_config.json")
         self.end_of_turn_id = ends[0]
         self.stop_ids = frozenset(ends)
+
+    @cached_property
+    def coordinates(self) -> str:
+        """How it writes boxes and points: one of `envs.grounding.coordinates.CONVENTIONS`. A subclass may set it."""
+        return _COORDINATES.get(self.files.config.model_type, "thousandths")
 
     def render(self, messages: Observation) -> Prompt:
         return _with_digests(self._tokens(messages, opening=True))

@@ -14,9 +14,8 @@ from vlm_rl.types import Message, Observation, Video
 
 _QUOTE = "<|vlm_rl_quote|>"
 _REPLY = "VLMRLREPLY"
-_TAG = re.compile(
-    r"</?(think|thinking|reasoning|answer|tool_call)>"
-)  # special tokens in some models, but part of a reply
+# Special tokens in some models, but part of a reply.
+_TAG = re.compile(r"</?(think|thinking|reasoning|answer|tool_call)>")
 
 
 class Chat:
@@ -57,11 +56,9 @@ class Chat:
         lead = after.partition(_REPLY)[0].removeprefix(before) if after.startswith(before) else ""
         thinks = text.lstrip().startswith("<think>")
         if self._opened:
-            lead, text = (
-                "",
-                text.partition("<think>")[2].removeprefix(self._opened.removeprefix("<think>")) if thinks else text,
-            )
-            text = text if "</think>" in text else f"\n</think>\n\n{text}"
+            if thinks:
+                text = text.partition("<think>")[2].removeprefix(self._opened.removeprefix("<think>"))
+            lead, text = "", text if "</think>" in text else f"\n</think>\n\n{text}"
         elif thinks and "<think>" in lead:
             lead = ""
         return self._unquote(self.encode(lead + self._unsaid.sub(_QUOTE, text)), self._unsaid.findall(text))

@@ -15,7 +15,6 @@ from vlm_rl.types import PromptImage
 class Gemma3(FastFamily):
     image_processor_class = Gemma3ImageProcessorPil
     images_see_both_ways = True
-    coordinates = "thousandths_yx"
     sglang_refusal = "the server lets an image's tokens see each other only under Triton, which has never been tested"
 
     def __init__(self, files: ModelFiles) -> None:

@@ -1,11 +1,10 @@
 """InternVL, in its `-hf` checkpoints: square tiles chosen by aspect ratio, and a thumbnail if there are several."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from PIL.Image import Image, fromarray
+from PIL.Image import Image
 from torch import Tensor
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import (
     GotOcr2ImageProcessorPil,
@@ -13,13 +12,8 @@ from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import (
 )
 
 from vlm_rl.errors import UserError
-from vlm_rl.models.families.base import FastFamily, ModelFiles
+from vlm_rl.models.families.base import FastFamily, ModelFiles, Tiled
 from vlm_rl.types import PromptImage
-
-
-@dataclass(frozen=True, slots=True)
-class _Tiled(PromptImage):
-    """Its `image` is the tiles, one below the other."""
 
 
 class InternVL(FastFamily):
@@ -55,16 +49,12 @@ class InternVL(FastFamily):
         if tiles * tile.height * tile.width >= image.image.width * image.image.height:
             return image
         pixels = self._tiles(image, do_rescale=False, do_normalize=False).byte().permute(0, 2, 3, 1)
-        return _Tiled(
-            fromarray(pixels.flatten(0, 1).numpy()), image.grid, image.num_tokens, image.digest, image.transient
-        )
+        return Tiled.of(image, pixels.numpy())
 
     def _tiles(self, image: PromptImage, **options: bool) -> Tensor:
         images = [image.image]
-        if isinstance(image, _Tiled):
-            (width, height), side = image.image.size, self.image_processor.size.height
-            images = [image.image.crop((0, top, width, top + side)) for top in range(0, height, side)]
-            options["crop_to_patches"] = False
+        if isinstance(image, Tiled):
+            images, options["crop_to_patches"] = image.tiles(self.image_processor.size.height), False
         return self.image_processor(images=images, return_tensors="pt", **options)["pixel_values"]
 
     def image_text(self, image: PromptImage, placeholder: str) -> str:

@@ -14,7 +14,6 @@ from vlm_rl.models.policy import Bundle, Policy, sampled_offsets
 from vlm_rl.types import Prompt, PromptImage, Scores
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
-_COORDINATES = {"qwen2_5_vl": "pixels", "gemma3": "thousandths_yx"}  # as on the fast path
 
 
 class PlainFamily(ModelFamily):
@@ -28,7 +27,6 @@ class PlainFamily(ModelFamily):
         self.processor = copy.copy(processor)
         self.processor.tokenizer = self.chat.tokenizer
         self._max_pixels: int | None = None
-        self.coordinates = _COORDINATES.get(files.config.model_type, self.coordinates)
         self._marker = getattr(processor, "image_token", None) or self.chat.tokenizer.decode([self.image_token_id])
 
     def limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:

@@ -30,7 +30,6 @@ class QwenVL(FastFamily):
         config, name_of = files.config, self.chat.tokenizer.convert_ids_to_tokens
         self._video_pad = name_of(config.video_token_id)
         self._block = name_of(config.vision_start_token_id) + "{}" + name_of(config.vision_end_token_id)
-        self.coordinates = "pixels" if config.model_type == "qwen2_5_vl" else "thousandths"
         # From Qwen3 on, each pair of frames is a block of its own, after its time as text.
         self._writes_times = not config.model_type.startswith("qwen2")
         self.video_marker = self._block.format(self._video_pad) if self._writes_times else self._video_pad
@@ -72,11 +71,8 @@ class QwenVL(FastFamily):
         if not is_larger:
             return image
         first, *others = self._resized(image)
-        return (
-            replace(image, image=first, others=tuple(others))
-            if isinstance(image, PromptFrames)
-            else replace(image, image=first)
-        )
+        image = replace(image, image=first)
+        return replace(image, others=tuple(others)) if isinstance(image, PromptFrames) else image
 
     def _resized(self, image: PromptImage) -> list[Image]:
         """As the processor would do it, but a second time changes nothing."""

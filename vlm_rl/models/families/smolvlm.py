@@ -9,22 +9,18 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from num2words import num2words
-from PIL.Image import Image, fromarray
+from PIL.Image import Image
 from torch import Tensor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.models.families.base import FastFamily, ModelFiles
+from vlm_rl.models.families.base import FastFamily, ModelFiles, Tiled
 from vlm_rl.types import FramePlan, PromptFrames, PromptImage, Video, VideoInfo
 from vlm_rl.utils.frames import resize_frame
 
 _BOUNDARY = "<fake_token_around_image>"
 _UNSPLIT_PIXELS = 512 * 512
-
-
-class _Tiled(PromptImage):
-    """Its `image` is the processor's tiles, one under another."""
 
 
 class SmolVLM(FastFamily):
@@ -65,8 +61,7 @@ class SmolVLM(FastFamily):
         is_small = image.num_tokens // self._tile_tokens * tile_pixels >= image.image.width * image.image.height
         if is_small or isinstance(image, PromptFrames):
             return image
-        column = fromarray(np.concatenate(self.tile_pixels(image)))
-        return _Tiled(column, image.grid, image.num_tokens, image.digest, image.transient)
+        return Tiled.of(image, self.tile_pixels(image))
 
     def tile_pixels(self, image: PromptImage) -> np.ndarray:
         """[tiles, height, width, 3] in bytes, as the tower sees them."""
@@ -83,10 +78,8 @@ class SmolVLM(FastFamily):
 
     def _tiles(self, image: PromptImage, **options: bool) -> Tensor:
         """One image a call, so that no tile is padding. `get_image_features` would drop an all-zero tile as such."""
-        if isinstance(image, _Tiled):
-            width, height = image.image.size
-            tiles = [image.image.crop((0, top, width, top + width)) for top in range(0, height, width)]
-            return self._pixels(tiles, do_resize=False, do_image_splitting=False, **options)
+        if isinstance(image, Tiled):
+            return self._pixels(image.tiles(image.image.width), do_resize=False, do_image_splitting=False, **options)
         return self._pixels([image.image], **options)
 
     def _pixels(self, images: list[Image], **options: bool) -> Tensor:
@@ -115,11 +108,7 @@ class SmolVLM2(SmolVLM):
     def __init__(self, files: ModelFiles) -> None:
         super().__init__(files)
         self.chat.video_part = {"type": "text", "text": _BOUNDARY}  # the stored template drops a video's part
-        self._sampling: dict[str, Any] = {
-            "fps": 1,
-            "max_frames": 64,
-            **(files.video_config.get("video_sampling") or {}),
-        }
+        self._sampling: Any = {"fps": 1, "max_frames": 64} | (files.video_config.get("video_sampling") or {})
 
     def plan_video(self, info: VideoInfo) -> FramePlan:
         """As its video processor chooses, which needs torchvision."""

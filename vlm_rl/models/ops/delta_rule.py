@@ -117,10 +117,8 @@ def _in_chunks(*inputs: Tensor) -> tuple[Tensor, Tensor]:
     is_ahead = torch.ones(size, size, dtype=torch.bool, device=key.device).triu(1)
     between = (total[..., :, None] - total[..., None, :]).masked_fill(is_ahead, -torch.inf).exp()
     since_start, until_end = total.exp()[..., None], (total[..., -1:] - total).exp()[..., None]
-    system, wanted = (
-        key @ key.mT * between * beta[..., None],
-        torch.cat([value, key * since_start], -1) * beta[..., None],
-    )
+    system = key @ key.mT * between * beta[..., None]
+    wanted = torch.cat([value, key * since_start], -1) * beta[..., None]
     solved = torch.linalg.solve_triangular(system, wanted, upper=False, unitriangular=True)
     written, erased = solved.split([value.shape[-1], key.shape[-1]], -1)
     parts = (written, erased, query * since_start, query @ key.mT * between, key * until_end, since_start[..., -1:, :])

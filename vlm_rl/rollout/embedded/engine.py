@@ -101,7 +101,7 @@ class _Batch(Stream):
         self._kernel, self._graphs, self._looks_each_token = engine._kernel, engine._graphs, engine._looks_each_token
         self._decoder = CpuDecoder(policy) if self._device.type == "cpu" else policy
         self._weights = tuple(tensor.data_ptr() for tensor in chain(policy.parameters(), policy.buffers()))
-        self._replies = Replies((), sampling, policy.bias, engine._stop_ids, overrun=_STRETCH)
+        self._replies = Replies(sampling, policy.bias, engine._stop_ids, overrun=_STRETCH)
         self._stops = StopStrings(sampling.stop, policy.family)
         self._waiting: deque[tuple[Request, Tickets]] = deque()
         self._rows: list[_Row] = []

@@ -18,16 +18,12 @@ class Replies:
     A reply that has ended may be given up to `overrun` more tokens, which do not count.
     """
 
-    def __init__(
-        self, forks: Sequence[Fork], sampling: SamplingSettings, bias: Tensor, stop_ids: Tensor, overrun: int
-    ) -> None:
+    def __init__(self, sampling: SamplingSettings, bias: Tensor, stop_ids: Tensor, overrun: int) -> None:
         self._sampling, self._bias, self._stop_ids = sampling, bias, stop_ids
         self._overrun, self._free = overrun, list[int]()
         self._draws, self._logprobs = torch.zeros(2, 0, 0, dtype=torch.float32, device=bias.device)
         self._tokens = torch.zeros_like(self._draws, dtype=torch.long)
         self._lengths, self._counts = self._tokens.new_zeros(2, 0)  # a stop token cuts the length
-        if forks:
-            self.add(forks)
 
     def add(self, forks: Sequence[Fork]) -> list[int]:
         """The rows that they get."""

@@ -33,9 +33,8 @@ def write_tiny_model(family: str, folder: Path, *, seed: int = 0, **text_config_
         model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     _randomise(model, seed)
     for name, parameter in model.named_parameters():
-        if (
-            ".experts." in name and family == "qwen3_vl_moe"
-        ):  # published as [expert, in, out]; transformers transposes them as it loads
+        # Published as [expert, in, out]; transformers transposes them as it loads.
+        if ".experts." in name and family == "qwen3_vl_moe":
             parameter.data = parameter.data.mT.contiguous()
     model.save_pretrained(folder)
     repo.write(folder)  # last, so that the published layout of config.json replaces the one just saved

@@ -1,6 +1,7 @@
 """Dimensions: tiny ones that keep each family's features, and those of published models."""
 
 from collections.abc import Callable
+from functools import partial
 
 from vlm_rl.testing.random_models.internvl import internvl
 from vlm_rl.testing.random_models.plain import gemma3, llava
@@ -44,6 +45,7 @@ TINY_QWEN3_TOWER = {
     "num_position_embeddings": 36,
     "deepstack_visual_indexes": [0, 1],
 }
+TIED = {"tie_word_embeddings": True}
 TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 TINY_QWEN3_5_TEXT = TINY_QWEN3_TEXT | {
     "linear_num_key_heads": 2,
@@ -62,17 +64,19 @@ TINY_GEMMA3_TEXT = TINY_TEXT | {
     "layer_types": ["sliding_attention", "full_attention"],
 }
 
+_tiny_qwen3 = partial(qwen3, min_pixels=64 * 64, max_pixels=512 * 512)
+
 # Each takes overrides of the language model's config.
 TINY: dict[str, Callable[[Json], Repo]] = {
     "qwen2_vl": lambda overrides: qwen2(
         "qwen2_vl",
-        TINY_TEXT | {"tie_word_embeddings": True} | overrides,
+        TINY_TEXT | TIED | overrides,
         {"depth": 2, "embed_dim": 32, "mlp_ratio": 2, "num_heads": 2},
         max_pixels=448 * 448,
     ),
     "qwen2_5_vl": lambda overrides: qwen2(
         "qwen2_5_vl",
-        TINY_TEXT | {"tie_word_embeddings": True} | overrides,
+        TINY_TEXT | TIED | overrides,
         {
             "depth": 3,
             "hidden_size": 32,
@@ -84,19 +88,9 @@ TINY: dict[str, Callable[[Json], Repo]] = {
         },
         max_pixels=448 * 448,
     ),
-    "qwen3_vl": lambda overrides: qwen3(
-        "qwen3_vl",
-        TINY_QWEN3_TEXT | {"tie_word_embeddings": True} | overrides,
-        TINY_QWEN3_TOWER,
-        min_pixels=64 * 64,
-        max_pixels=512 * 512,
-    ),
-    "qwen3_vl_moe": lambda overrides: qwen3(
-        "qwen3_vl_moe",
-        TINY_QWEN3_TEXT | TINY_EXPERTS | overrides,
-        TINY_QWEN3_TOWER,
-        min_pixels=64 * 64,
-        max_pixels=512 * 512,
+    "qwen3_vl": lambda overrides: _tiny_qwen3("qwen3_vl", TINY_QWEN3_TEXT | TIED | overrides, TINY_QWEN3_TOWER),
+    "qwen3_vl_moe": lambda overrides: _tiny_qwen3(
+        "qwen3_vl_moe", TINY_QWEN3_TEXT | TINY_EXPERTS | overrides, TINY_QWEN3_TOWER
     ),
     "idefics3": lambda overrides: smolvlm(
         "idefics3", TINY_TEXT | overrides, TINY_TOWER, scale_factor=2, longest_edge=96
@@ -104,16 +98,8 @@ TINY: dict[str, Callable[[Json], Repo]] = {
     "smolvlm": lambda overrides: smolvlm("smolvlm", TINY_TEXT | overrides, TINY_TOWER, scale_factor=2, longest_edge=96),
     "llava": lambda overrides: llava(TINY_TEXT | overrides, TINY_TOWER),
     "gemma3": lambda overrides: gemma3(TINY_GEMMA3_TEXT | overrides, TINY_TOWER, tokens_per_image=4),
-    "qwen3_5": lambda overrides: qwen3(
-        "qwen3_5",
-        TINY_QWEN3_5_TEXT | {"tie_word_embeddings": True} | overrides,
-        TINY_QWEN3_5_TOWER,
-        min_pixels=64 * 64,
-        max_pixels=512 * 512,
-    ),
-    "qwen3_5_moe": lambda overrides: qwen3(
-        "qwen3_5_moe", TINY_SHARED_EXPERTS | overrides, TINY_QWEN3_5_TOWER, min_pixels=64 * 64, max_pixels=512 * 512
-    ),
+    "qwen3_5": lambda overrides: _tiny_qwen3("qwen3_5", TINY_QWEN3_5_TEXT | TIED | overrides, TINY_QWEN3_5_TOWER),
+    "qwen3_5_moe": lambda overrides: _tiny_qwen3("qwen3_5_moe", TINY_SHARED_EXPERTS | overrides, TINY_QWEN3_5_TOWER),
     "internvl": lambda overrides: internvl(TINY_TEXT | overrides, TINY_TOWER, max_tiles=6),
 }
 
