@@ -65,7 +65,7 @@ def test_train_evaluate_and_generate(tiny, tmp_path, monkeypatch):
 
 
 def test_the_documented_names_exist():
-    names = re.findall(r"`(vlm_rl(?:\.\w+)+)", (ROOT / "docs/api.md").read_text())
+    names = re.findall(r"`(vlm_rl(?:\.\w+)+)", (ROOT / "docs/extending.md").read_text())
     assert len(names) > 10 and all(map(resolve_name, names))
 
 

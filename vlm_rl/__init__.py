@@ -1,4 +1,4 @@
-"""PPO and GRPO for vision-language models. docs/api.md says what is public."""
+"""PPO and GRPO for vision-language models. docs/extending.md says what is public."""
 
 from vlm_rl import _compat
 

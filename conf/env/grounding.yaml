@@ -1,4 +1,4 @@
-# Boxes around what the prompt asks for. See docs/grounding.md.
+# Boxes around what the prompt asks for. See docs/tasks.md.
 _target_: vlm_rl.envs.grounding.GroundingEnv
 instruction: "Answer in JSON, as {form}. If there is none, answer []."
 coordinates: auto  # the model's own; or thousandths, thousandths_yx, pixels

@@ -1,4 +1,4 @@
-# A Gymnasium env, played from its rendered frames. See docs/agents.md.
+# A Gymnasium env, played from its rendered frames. See docs/envs.md.
 _target_: vlm_rl.envs.gym.GymEnv
 id: null  # such as FrozenLake-v1, or FILE.py:CLASS
 options: {}  # for the env's constructor: +env.options.is_slippery=false

@@ -1,4 +1,4 @@
-# A point inside each thing that the prompt asks for. See docs/grounding.md.
+# A point inside each thing that the prompt asks for. See docs/tasks.md.
 _target_: vlm_rl.envs.grounding.GroundingEnv
 instruction: "Answer in JSON, as {form}. If there is none, answer []."
 coordinates: auto

@@ -78,7 +78,7 @@ def test_envs_are_built_without_torch():
 
 
 def test_the_examples_in_the_docs_work(tmp_path, monkeypatch):
-    page = (ROOT / "docs/envs.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/envs.md").read_text(encoding="utf-8").partition("## Agents")[0]
     (tmp_path / "my_task.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     monkeypatch.chdir(tmp_path)
     envs = []
@@ -86,7 +86,7 @@ def test_the_examples_in_the_docs_work(tmp_path, monkeypatch):
         recipe, *overrides = shlex.split(command)
         name = overrides.pop(0)[4:] if overrides[0].startswith("env=") else re.search(r"=(\w+)_grpo", recipe)[1]
         envs.append(build_env(name, *overrides))
-    judged, with_brevity, verl_style, second_chance = envs
+    with_brevity, verl_style, second_chance, judged = envs
     task = make_task("red")
 
     assert judged.concurrency == 8

@@ -1,12 +1,11 @@
 import subprocess
 import sys
-from dataclasses import fields
 
 import pytest
 
 from tests.algorithms.batches import CONF, shipped
 from vlm_rl.errors import UserError
-from vlm_rl.settings.algorithm import ALGORITHMS, AlgorithmSettings
+from vlm_rl.settings.algorithm import ALGORITHMS
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -46,11 +45,6 @@ def test_defaults_of_ppo_and_grpo():
 def test_a_mistake_names_its_key_and_fix(name, overrides, message):
     with pytest.raises(UserError, match=message):
         shipped(name, **overrides).validate()
-
-
-def test_every_option_is_documented():
-    page = (CONF.parent / "docs" / "algorithms.md").read_text(encoding="utf-8")
-    assert [field.name for field in fields(AlgorithmSettings) if f"`{field.name}`" not in page] == []
 
 
 def test_settings_load_without_torch():

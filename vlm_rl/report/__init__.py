@@ -1,4 +1,4 @@
-"""One page that opens offline: of a run, an evaluation, or several side by side. See docs/report.md."""
+"""One page that opens offline: of a run, an evaluation, or several side by side. See docs/evaluation.md."""
 
 import logging
 from collections.abc import Sequence

@@ -1,6 +1,7 @@
 """The typed config schema. Plain dataclasses, so that any layer can take its own section without knowing Hydra.
 
 Slots make a key that does not exist an error, even when it is added with `+`.
+The comment after a field, or else above it, is that key's meaning in docs/configuration.md.
 """
 
 from dataclasses import dataclass, field
@@ -27,96 +28,105 @@ from vlm_rl.settings.rollout import RolloutSettings
 
 @dataclass(slots=True)
 class LoraSettings:
-    rank: NonNegativeInt = 0
+    rank: NonNegativeInt = 0  # above 0, train peft adapters in place of the language model
     alpha: PositiveFloat | None = None  # None: twice the rank
-    target_modules: list[str] | None = None  # None: every linear layer
-    vision: bool = False  # adapt the vision side too, instead of training it in full
+    # such as [q_proj,v_proj]; None: every linear layer, which leaves out MoE experts
+    target_modules: list[str] | None = None
+    vision: bool = False  # with model.freeze_vision=false, adapt the vision side too, instead of training it in full
 
 
 @dataclass(slots=True)
 class VideoSettings:
-    """None: as the model's own processor has it."""
-
-    fps: PositiveFloat | None = None
-    max_frames: PositiveInt | None = None
-    max_pixels: PositiveInt | None = None  # of a frame
+    fps: PositiveFloat | None = None  # frames taken a second; None: the family's own
+    max_frames: PositiveInt | None = None  # of a clip; None: the family's own
+    max_pixels: PositiveInt | None = None  # of a frame; None: the family's own
 
 
 @dataclass(slots=True)
 class ModelSettings:
+    # a hub id, a transformers folder, a run, a checkpoint or a peft adapter
     path: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    revision: str | None = None
+    revision: str | None = None  # a hub branch, tag or commit
+    # auto: bfloat16 on a GPU that has it, else float32
     dtype: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"
-    device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"
-    freeze_vision: bool = True
-    train_projector: bool = False  # with freeze_vision, train the projector alone
+    device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"  # auto: cuda if there is a GPU
+    freeze_vision: bool = True  # the tower and the projector
+    train_projector: bool = False  # train the projector under a frozen tower
     lora: LoraSettings = field(default_factory=LoraSettings)
-    max_pixels: PositiveInt | None = None
-    min_pixels: PositiveInt | None = None
-    fused_kernels: bool = True  # on a GPU, they need liger-kernel
-    vision_cache_mb: NonNegativeInt = 1024
-    vision_cache_dir: str | None = None
-    family: str | None = None  # FILE.py:CLASS, or `plain`; None: by the model's type
+    max_pixels: PositiveInt | None = None  # images of a larger area are scaled down; None: the processor's limit
+    min_pixels: PositiveInt | None = None  # images of a smaller area are scaled up; None: the processor's limit
+    fused_kernels: bool = True  # RMS norm and SwiGLU that keep less for the backward pass; on a GPU, liger-kernel's
+    vision_cache_mb: NonNegativeInt = 1024  # cap on the image features kept in the device's memory
+    vision_cache_dir: str | None = None  # also keep frozen features here, for later jobs; no cap, and safe to delete
+    family: str | None = None  # `FILE.py:CLASS`, or `plain`; None: by the model's type
     video: VideoSettings = field(default_factory=VideoSettings)
 
 
 @dataclass(slots=True)
 class DataSettings:
-    train: Any = None
-    val: Any = None
-    image_key: str | None = None  # None: found by its usual name. '': there is none
-    prompt_key: str | None = None
-    max_prompt_tokens: PositiveInt = 4096
-    on_bad_row: Annotated[str, one_of("error", "skip")] = "error"
-    shuffle: bool = True
+    train: Any = None  # a file, folder, glob, URL or hub id, or a list of them
+    val: Any = None  # the same, for the held-out rows
+    image_key: str | None = None  # the images' column; None: found by its usual name. '': there is none
+    prompt_key: str | None = None  # the prompt's column; None: found by its usual name
+    max_prompt_tokens: PositiveInt = 4096  # a longer prompt, images included, is a bad row
+    on_bad_row: Annotated[str, one_of("error", "skip")] = "error"  # stop at a bad row, or pass over it
+    shuffle: bool = True  # false keeps the files' order
     balance_by: str | None = None  # a column, such as extra_info.country, whose values are drawn evenly
     check_rows: CountOrAll = 256  # rows checked before training; -1 is every row
-    answer_key: str | None = None
-    ignore_columns: list[str] = field(default_factory=list)
-    system_prompt: str | None = None
-    prompt_template: str | None = None  # Jinja, or its file
-    val_sets: dict[str, Any] = field(default_factory=dict)  # further sources, by name
-    video_key: str | None = None  # None: found by its usual name. '': there is none
+    answer_key: str | None = None  # the label's column; None: found by its usual name. '': there is none
+    ignore_columns: list[str] = field(default_factory=list)  # columns to pass over
+    system_prompt: str | None = None  # opens every prompt, in place of a row's own system message
+    prompt_template: str | None = None  # a Jinja template for the last user message, or its file
+    # further sources to evaluate on: `+data.val_sets.NAME=SOURCE`
+    val_sets: dict[str, Any] = field(default_factory=dict)
+    video_key: str | None = None  # the videos' column; None: found by its usual name. '': there is none
 
 
 @dataclass(slots=True)
 class SamplingSettings:
-    temperature: NonNegativeFloat = 1.0
-    top_p: PositiveFraction = 1.0
-    top_k: NonNegativeInt = 0
-    max_new_tokens: PositiveInt = 128  # per turn
-    max_turns: PositiveInt = 8
-    max_episode_tokens: Annotated[int, at_least(2)] | None = None  # None: the model's context
+    temperature: NonNegativeFloat = 1.0  # log-probs are taken after it, and before top-p and top-k
+    top_p: PositiveFraction = 1.0  # sample from the likeliest tokens that hold this much probability; 1 is off
+    top_k: NonNegativeInt = 0  # sample from this many of the likeliest tokens; 0 is off
+    max_new_tokens: PositiveInt = 128  # in one turn; algorithm.on_truncation says what a longer reply earns
+    max_turns: PositiveInt = 8  # in one episode
+    # prompt, replies and observations; one that does not fit ends the episode. None: the model's context
+    max_episode_tokens: Annotated[int, at_least(2)] | None = None
     stop: list[str] = field(default_factory=list)  # a turn also ends with the token that completes one of these
 
 
 @dataclass(slots=True)
 class OptimSettings:
-    lr: NonNegativeFloat = 5e-7
-    critic_lr: NonNegativeFloat = 1e-4
-    weight_decay: NonNegativeFloat = 0.0
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
-    eps: PositiveFloat = 1e-8
-    max_grad_norm: PositiveFloat = 1.0
+    lr: NonNegativeFloat = 5e-7  # AdamW's learning rate for the model
+    critic_lr: NonNegativeFloat = 1e-4  # AdamW's learning rate for PPO's value head
+    weight_decay: NonNegativeFloat = 0.0  # AdamW's weight decay
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])  # AdamW's two decay rates
+    eps: PositiveFloat = 1e-8  # AdamW's epsilon
+    max_grad_norm: PositiveFloat = 1.0  # the gradient is clipped to this norm
+    # of both rates; linear and cosine fall until trainer.total_steps
     schedule: Annotated[str, one_of("constant", "linear", "cosine")] = "constant"
-    warmup_steps: NonNegativeInt = 0
-    min_lr_ratio: Fraction = 0.0
+    warmup_steps: NonNegativeInt = 0  # both rates rise linearly over these steps
+    min_lr_ratio: Fraction = 0.0  # the share of the rate at which a falling schedule ends
 
 
 @dataclass(slots=True)
 class TrainerSettings:
-    total_steps: PositiveInt = 100
-    groups_per_batch: PositiveInt = 8
-    checkpoint_interval: NonNegativeInt = 0
+    total_steps: PositiveInt = 100  # a step is one rollout and its update
+    groups_per_batch: PositiveInt = 8  # prompts a step, over all ranks
+    checkpoint_interval: NonNegativeInt = 0  # in steps; 0 is off. The last step is always saved
     keep_checkpoints: int = 3  # the newest ones, beside the best; -1 keeps all
-    eval_interval: NonNegativeInt = 0
-    sft_steps: NonNegativeInt = 0  # the first steps imitate the env's demonstrations
-    parity_bound: NonNegativeFloat | None = None  # None: set by the precision
+    eval_interval: NonNegativeInt = 0  # in steps; 0 is off. The baseline and the last step are evaluated anyway
+    sft_steps: NonNegativeInt = 0  # this many steps, the first, imitate the env's demonstrations
+    # the most that the sampler's and the trainer's log-probs may differ on average; None: set by the precision
+    parity_bound: NonNegativeFloat | None = None
     patience: PositiveInt = 3  # steps in a row with a fault, such as a parity gap, that stop the run
-    checkpoint_minutes: NonNegativeFloat = 30.0  # also save this often; 0 is off
-    max_weight_growth: Annotated[float, above(1)] | None = 10.0  # beyond it, training has diverged
-    callbacks: dict[str, Any] = field(default_factory=dict)  # each is `_target_` and that class's arguments
-    epochs: PositiveFloat | None = None  # sets total_steps, once the rows are counted
+    # also save after the first step that ends this long after the last save; 0 is off
+    checkpoint_minutes: NonNegativeFloat = 30.0
+    # weights that have grown more than this many times have diverged; None: off
+    max_weight_growth: Annotated[float, above(1)] | None = 10.0
+    callbacks: dict[str, Any] = field(default_factory=dict)  # by name; each is `_target_` and that class's arguments
+    # in place of trainer.total_steps: enough steps to draw this many times the training rows, not counting those that
+    # are skipped or drawn again
+    epochs: PositiveFloat | None = None
 
 
 @dataclass(slots=True)
@@ -128,7 +138,7 @@ class CheckSettings:
 class Settings:
     model: ModelSettings = field(default_factory=ModelSettings)
     data: DataSettings = field(default_factory=DataSettings)
-    env: dict[str, Any] = field(default_factory=dict)  # `_target_` and that class's arguments
+    env: dict[str, Any] = field(default_factory=dict)  # `_target_` and that class's arguments, chosen by `env=NAME`
     curriculum: CurriculumSettings = field(default_factory=CurriculumSettings)
     algorithm: AlgorithmSettings = field(default_factory=AlgorithmSettings)
     sampling: SamplingSettings = field(default_factory=SamplingSettings)
@@ -139,9 +149,11 @@ class Settings:
     eval: EvalSettings = field(default_factory=EvalSettings)
     sample: SampleSettings = field(default_factory=SampleSettings)
     tracking: TrackingSettings = field(default_factory=TrackingSettings)
-    output_dir: str | None = None
-    seed: int = 0
-    nproc: PositiveInt = 1
+    output_dir: str | None = None  # the run's folder; None: a new one under outputs/
+    seed: int = 0  # of the data's order, the samples and new adapters
+    nproc: PositiveInt = 1  # ranks to start on this machine, one for each GPU
+    # auto: from the newest checkpoint in output_dir, if any. never: refuse a folder that holds a run. Or a checkpoint's
+    # path
     resume: str = "auto"
     about: str = ""  # printed when a run starts
     check: CheckSettings = field(default_factory=CheckSettings)

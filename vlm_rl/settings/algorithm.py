@@ -61,9 +61,9 @@ class ViewSettings:
     """The same replies, scored under other conditions."""
 
     images: str | None = None  # a function that changes each image
-    model: str | None = None  # a path, or `reference` for the model that the run began with; None: the policy
-    gradient: bool = False
-    options: dict[str, Any] = field(default_factory=dict)  # of `images`
+    model: str | None = None  # a path or hub id, or `reference` for the model that the run began with; None: the policy
+    gradient: bool = False  # score a view of the policy inside each update, and not once before the first
+    options: dict[str, Any] = field(default_factory=dict)  # further arguments of the `images` function
     max_pixels: PositiveInt | None = None  # of another model; None: model.max_pixels
 
     @classmethod
@@ -94,45 +94,55 @@ class ViewSettings:
 
 @dataclass(slots=True)
 class AlgorithmSettings:
-    """An option that only some algorithms read is None or 0 here; conf/algorithm/ holds each algorithm's values."""
+    """An option that only some algorithms read is None or 0 here; conf/algorithm/ holds each algorithm's values.
 
-    name: Annotated[str, one_of(*ALGORITHMS)] = "ppo"
-    group_size: PositiveInt = 1
-    ppo_epochs: PositiveInt = 1
-    mini_batches: PositiveInt = 1
+    Each of `views` has `ViewSettings`' keys. If it were typed so, `+` could add none.
+    """
 
-    # None: the part that `name` stands for.
+    name: Annotated[str, one_of(*ALGORITHMS)] = "ppo"  # choose it with `algorithm=NAME`, which brings its values too
+    group_size: PositiveInt = 1  # episodes a prompt; at least 2 where the advantage compares them
+    ppo_epochs: PositiveInt = 1  # passes over a step's groups
+    mini_batches: PositiveInt = 1  # optimiser steps a pass; groups are shuffled, never split
+
+    # how rewards become advantages; None: the algorithm's own
     advantage: Annotated[str, one_of_or_target(*_ADVANTAGES)] | None = None
+    # each token's loss; None: the algorithm's own
     policy_loss: Annotated[str, one_of_or_target("clip", "gspo", "cispo", "sapo", "papo", "distill")] | None = None
+    # how tokens are weighted in the loss; None: the algorithm's own
     normalizer: Annotated[str, one_of("token", "sequence", "constant")] | None = None
-    kl_in: Annotated[str, one_of("loss", "reward")] | None = None
+    kl_in: Annotated[str, one_of("loss", "reward")] | None = None  # where the KL term goes; None: the algorithm's own
 
-    clip_epsilon: PositiveFloat | None = None
-    clip_epsilon_high: PositiveFloat | None = None  # None: clip_epsilon on both sides
+    clip_epsilon: PositiveFloat | None = None  # how far the ratio may fall below 1
+    clip_epsilon_high: PositiveFloat | None = None  # how far it may rise above 1; None: algorithm.clip_epsilon
+    # SAPO's temperature for positive advantages; higher closes the gate sooner
     tau_positive: PositiveFloat | None = None
-    tau_negative: PositiveFloat | None = None
-    importance_cap: Annotated[float, at_least(1)] | None = None  # None: no sampler-trainer correction
+    tau_negative: PositiveFloat | None = None  # the same for the other advantages
+    # turns on the correction for the sampler's log-probs, up to this weight; 2 is a fair start
+    importance_cap: Annotated[float, at_least(1)] | None = None
 
-    entropy_coef: NonNegativeFloat = 0.0
-    kl_coef: NonNegativeFloat = 0.0
+    entropy_coef: NonNegativeFloat = 0.0  # weight of the entropy bonus
+    kl_coef: NonNegativeFloat = 0.0  # weight of the KL term; at 0 no reference is run
     kl_estimator: Annotated[str, one_of("k1", "k2", "k3")] | None = None  # None: k3 in the loss, k1 in the reward
 
-    value_coef: PositiveFloat | None = None
-    value_clip: PositiveFloat | None = None
-    gamma: Fraction | None = None
-    gae_lambda: Fraction | None = None
-    critic_warmup_steps: NonNegativeInt = 0
+    value_coef: PositiveFloat | None = None  # weight of the value loss
+    value_clip: PositiveFloat | None = None  # the value loss's clip; None: off
+    gamma: Fraction | None = None  # the discount a token, in GAE and REINFORCE++
+    gae_lambda: Fraction | None = None  # GAE's lambda
+    critic_warmup_steps: NonNegativeInt = 0  # first steps in which the value loss alone is trained
 
+    # an episode that is cut off keeps its reward, trains with 0, or is left out
     on_truncation: Annotated[str, one_of("score", "zero", "drop")] = "score"
-    overlong_fraction: Fraction = 0.0  # the last share of sampling.max_new_tokens, over which the penalty grows to 1
-    dynamic_sampling_rounds: NonNegativeInt = 0
-    dual_clip: Annotated[float, above(1)] | None = None  # the ratio's cap where the advantage is negative
+    # over this last share of sampling.max_new_tokens, a penalty on the longest reply grows to 1; 0 is off
+    overlong_fraction: Fraction = 0.0
+    dynamic_sampling_rounds: NonNegativeInt = 0  # most extra rounds to replace groups whose rewards tie; 0 is off
+    dual_clip: Annotated[float, above(1)] | None = None  # the ratio's cap where the advantage is negative; None: off
 
-    loss_options: dict[str, Any] = field(default_factory=dict)
-    advantage_options: dict[str, Any] = field(default_factory=dict)
-    whiten: Annotated[str, one_of("token", "episode", "none")] | None = None  # None: as the advantage's authors do
-    views: dict[str, Any] = field(default_factory=dict)  # each has `ViewSettings`' keys. Typed so, `+` could add none
-    teacher: str | None = None
+    loss_options: dict[str, Any] = field(default_factory=dict)  # further arguments of the policy loss
+    advantage_options: dict[str, Any] = field(default_factory=dict)  # further arguments of the advantage
+    # standardise advantages over the step; None: as the advantage's authors do
+    whiten: Annotated[str, one_of("token", "episode", "none")] | None = None
+    views: dict[str, Any] = field(default_factory=dict)  # other conditions to score the replies under, by name
+    teacher: str | None = None  # the path or hub id of a model to distil from
 
     @property
     def parts(self) -> Parts:

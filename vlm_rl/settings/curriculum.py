@@ -11,19 +11,19 @@ from vlm_rl.errors import UserError
 class StageSettings:
     """A stage begins at `start` or at `start_reward`, whichever comes first, and never before the stage above it."""
 
-    name: str = ""
-    start: int | None = None  # finished steps
-    start_reward: float | None = None  # the previous stage's mean reward over `reward_window` steps
-    params: dict[str, Any] = field(default_factory=dict)
+    name: str = ""  # a label for the logs
+    start: int | None = None  # it begins once this many steps are finished
+    start_reward: float | None = None  # or once the previous stage's mean training reward reaches this
+    params: dict[str, Any] = field(default_factory=dict)  # given to the env; empty means the full task
 
 
 @dataclass(slots=True)
 class CurriculumSettings:
-    name: str = "none"  # "adaptive" turns priorities on; any other name is a label
-    blend_steps: int = 0
-    stages: list[StageSettings] = field(default_factory=list)
-    reward_window: int | None = None
-    min_priority: float | None = None
+    name: str = "none"  # `adaptive` turns priorities on; any other name is a label
+    blend_steps: int = 0  # a stage's numbers move linearly from the previous stage's over this many steps
+    stages: list[StageSettings] = field(default_factory=list)  # in the order that they begin
+    reward_window: int | None = None  # steps, all after the blend, in the mean that a start_reward is held to; None: 10
+    min_priority: float | None = None  # adaptive: a drawn row's least chance of being accepted; None: 0.1
 
     def validate(self) -> None:
         if self.blend_steps < 0:

@@ -10,16 +10,17 @@ from vlm_rl.settings.limits import CountOrAll, NonNegativeFloat
 
 @dataclass(slots=True)
 class EvalSettings:
-    num_episodes: CountOrAll = -1  # rows
-    temperature: NonNegativeFloat = 0.0
-    samples_per_row: int = 1  # above 1, pass@k is reported
-    baseline: str | None = None
-    replies: str | None = None
-    shuffled_images: bool = True
-    always_shuffle: bool = False  # play that control in every evaluation, the baseline's included
-    constant_answers: int | None = None  # how many labels to try; None: 16, or 0 if the reward calls a server
-    breakdowns: list[str] | None = None  # fields of extra_info; None: the usual ones, where the data has them
-    seed: int | None = None  # chooses the rows; None: 0, or that of the run being resumed
+    num_episodes: CountOrAll = -1  # rows to play: -1 is all, 0 is off, and any other number a random sample
+    temperature: NonNegativeFloat = 0.0  # 0 is greedy; top-k and top-p are never applied
+    samples_per_row: int = 1  # above 1, pass@k is reported, which needs a temperature above 0
+    baseline: str | None = None  # a model for `vlm_rl.eval` to compare with, or `none`; None: a checkpoint's base
+    replies: str | None = None  # a file of replies for `vlm_rl.eval` to score, with no model
+    shuffled_images: bool = True  # also play the final model with other rows' images, and shuffled frames
+    always_shuffle: bool = False  # play that control in every evaluation, the baseline's too, at a pass each
+    # labels to try as a constant answer; 0 is off. None: 16, or 0 with a judge or another costly reward
+    constant_answers: int | None = None
+    breakdowns: list[str] | None = None  # fields of extra_info to split the results by; None: the usual ones
+    seed: int | None = None  # chooses the rows, so that runs can be paired; None: 0, or that of the run being resumed
 
     def validate(self) -> None:
         refuse_any(
@@ -46,13 +47,13 @@ class EvalSettings:
 
 @dataclass(slots=True)
 class SampleSettings:
-    num_rows: int | None = None  # None: trainer.groups_per_batch, up to 8
-    rows: list[int] | None = None  # these rows, in place of drawn ones
-    group_size: int | None = None  # None: algorithm.group_size
+    num_rows: int | None = None  # drawn from data.val, or else data.train; None: trainer.groups_per_batch, up to 8
+    rows: list[int] | None = None  # these rows, as in [0,7], in place of drawn ones
+    group_size: int | None = None  # replies to each; None: algorithm.group_size
     image: Any = None  # your own: a path or URL, or a list of them
-    prompt: str | None = None  # your own; None: that of the data's first row
-    truth: Any = None  # the label that scores your own image and prompt
-    env: str | None = None  # which env of a mix plays them
+    prompt: str | None = None  # your own, with one `<image>` for each image or none; None: the first row's
+    truth: Any = None  # the label of your own input, without which the replies are not scored
+    env: str | None = None  # which env of a mix plays your own input
 
     @property
     def is_own(self) -> bool:
@@ -86,7 +87,7 @@ class SampleSettings:
 @dataclass(slots=True)
 class TrackingSettings:
     wandb_project: str | None = None  # naming one switches Weights & Biases on
-    wandb_entity: str | None = None
+    wandb_entity: str | None = None  # the team or user; None: your own
     wandb_mode: str | None = None  # online or offline; None: as wandb itself is set up
 
     def validate(self) -> None:

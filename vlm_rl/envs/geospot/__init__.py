@@ -1,4 +1,4 @@
-"""Geolocation: the model names country, region, city and coordinates. See docs/geospot.md."""
+"""Geolocation: the model names country, region, city and coordinates. See docs/tasks.md."""
 
 from vlm_rl.envs.geospot.env import GeoSpotEnv
 

@@ -107,7 +107,7 @@ class Generation:
             raise Refused(
                 f"it read a prompt as {len(seen)} tokens that are not the trainer's {len(prompt)}. "
                 "Start it with the same model, and with --mm-process-config and --mm-preprocess-cache-size-mb as in "
-                "docs/sglang.md"
+                "docs/servers.md"
             )
         end = stops.end_in(token_ids)
         if len(token_ids) < fork.max_new_tokens and not (end or self._family.stop_ids.intersection(token_ids[-1:])):
