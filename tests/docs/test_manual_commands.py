@@ -41,11 +41,13 @@ ONLY_PARSED = {
     "a public data set": r"hiyouga/|data_prep\.(vqa|nlvr2|captions)",
     "many jobs, and README's sweep runs": r"output_dir=sweep",
     "minutes": r"vlm_rl\.bench",
-    "tests/test_extending.py trains with these": r"my_(loss|advantage|view|ranking|pointing|callback)|majority_vote",
+    "tests/config/test_recipes.py trains each recipe": r"^vlm_rl.main \+recipe=\w+$",
+    "README's, but for its folders": r"main \+recipe=geospot_ppo data.train=\S+ data.val=\S+$",
+    "tests/envs/ plays these": r"my_task.py:(brevity|compute_score)",
 }
 BLOCKS = {
     f"{page}-{number}": own
-    for page in sorted(PAGES.keys() - {"guide"})
+    for page in sorted(PAGES.keys() - {"guide", "extending"})  # a test below and tests/test_extending.py run theirs
     for number, own in enumerate(filter(None, map(commands, blocks(page, "", "bash"))))
 }
 
@@ -144,7 +146,7 @@ def test_the_guide_leads_from_photos_to_a_model_that_answers(run, capsys):
     assert Path("run/report.html").exists()
 
     [example] = blocks("guide", "python")
-    exec(example, scope := {})
+    exec(example, {})
     printed = capsys.readouterr().out
     serve, request = (block for block in blocks("guide", "bash") if not commands(block))
     body = json.loads(subprocess.check_output(["bash", "-c", "curl() { cat; }\n" + request]))
@@ -153,8 +155,8 @@ def test_the_guide_leads_from_photos_to_a_model_that_answers(run, capsys):
     assert body["model"] == shlex.split(serve)[2] and Path(body["model"], "config.json").exists()
     # Both ask what training asked, and the export answers as the run does.
     assert pd.read_parquet("run/episodes").prompt[0].endswith(text["text"])
-    assert printed == vlm_rl.load("run").generate(text["text"], [photo]) + "\n"
-    assert scope["model"].generate("Another question?", [photo], max_new_tokens=8) not in printed
+    assert json.dumps(text["text"]) in example
+    assert printed == vlm_rl.load("run").generate(text["text"], [photo]) + "\n" != "\n"
 
     assert len(on_a_gpu) == 2
     for words in on_a_gpu:
@@ -186,8 +188,7 @@ def readers_files(tiny, tmp_path_factory):
         write_class_folders()
         for name in ("photos.csv", "train.csv", "val.csv"):
             photo_table(home, 10, name)
-        for name in ("photo.jpg", "cat.jpg"):
-            noise(64, 64).save(name)
+        noise(64, 64).save("photo.jpg")
         exif = Image.Exif()
         exif[ExifTags.IFD.GPSInfo] = {1: "N", 2: (45.0, 45.0, 0.0), 3: "E", 4: (4.0, 51.0, 0.0)}
         Path("Pictures/trips").mkdir(parents=True)
@@ -211,23 +212,14 @@ def readers_files(tiny, tmp_path_factory):
     return home
 
 
-def blocks_to_run():
-    """A command that another block has run is left out, unless a converter here makes its files."""
-    seen = []
-    for name, block in BLOCKS.items():
-        if own := [words for words in block if is_run(words) and (words not in seen or converts(block))]:
-            seen += own
-            yield pytest.param(own, id=name)
+RUN = {name: own for name, block in BLOCKS.items() if (own := list(filter(is_run, block)))}
+PARSED = sorted({tuple(words) for block in BLOCKS.values() for words in block if not is_run(words)})
 
 
-def converts(block):
-    return any("data_prep" in words[0] for words in block)
-
-
-@pytest.mark.parametrize("block", list(blocks_to_run()))
+@pytest.mark.parametrize("block", RUN.values(), ids=RUN)
 def test_a_block_of_commands_runs(block, run, readers_files, monkeypatch):
     shutil.copytree(readers_files, ".", dirs_exist_ok=True)
-    if converts(block):
+    if any("data_prep" in words[0] for words in block):
         for path in Path("photos").glob("*.parquet"):  # a converter writes its own
             path.unlink()
     monkeypatch.setenv("HOME", str(Path.cwd()))
@@ -239,7 +231,7 @@ class Parsed(Exception):
     pass
 
 
-@pytest.mark.parametrize("words", [w for block in BLOCKS.values() for w in block if not is_run(w)], ids=" ".join)
+@pytest.mark.parametrize("words", PARSED, ids=" ".join)
 def test_any_other_command_is_understood(words, monkeypatch):
     if words[0] in HYDRA_COMMANDS:
         # Less what only a plug-in or a server's own environment can check. A sweep is its first job.

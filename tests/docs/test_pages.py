@@ -1,6 +1,5 @@
 """The manual's links lead somewhere, and the keys and messages that it quotes are the real ones."""
 
-import ast
 import re
 
 import pytest
@@ -93,8 +92,8 @@ def test_a_keys_default_and_limits_are_the_schemas():
 
 
 def test_the_quoted_messages_are_the_real_ones():
-    trees = [ast.parse(path.read_bytes()) for path in (ROOT / "vlm_rl").rglob("*.py")]
-    said = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    said = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "vlm_rl").rglob("*.py"))
+    said = re.sub(r'"\s+f?"', "", said)  # a message may span lines
     quoted = re.findall(r"`([^`]*)`", "".join(PAGES["troubleshooting"].split("```")[::2]))
     messages = [text for text in quoted if re.fullmatch(r"[a-z-]+( [a-z]+)+", text)]
     assert len(messages) > 10 and [text for text in messages if text not in said] == []

@@ -29,8 +29,8 @@ from vlm_rl.settings.rollout import RolloutSettings
 @dataclass(slots=True)
 class LoraSettings:
     rank: NonNegativeInt = 0  # above 0, train peft adapters in place of the language model
-    alpha: PositiveFloat | None = None  # None: twice the rank
-    # such as [q_proj,v_proj]; None: every linear layer, which leaves out MoE experts
+    alpha: PositiveFloat | None = None  # the adapters are scaled by this over the rank; None: twice the rank
+    # as in [q_proj,v_proj]; None: every linear layer, so no MoE expert
     target_modules: list[str] | None = None
     vision: bool = False  # with model.freeze_vision=false, adapt the vision side too, instead of training it in full
 
@@ -53,8 +53,8 @@ class ModelSettings:
     freeze_vision: bool = True  # the tower and the projector
     train_projector: bool = False  # train the projector under a frozen tower
     lora: LoraSettings = field(default_factory=LoraSettings)
-    max_pixels: PositiveInt | None = None  # images of a larger area are scaled down; None: the processor's limit
-    min_pixels: PositiveInt | None = None  # images of a smaller area are scaled up; None: the processor's limit
+    max_pixels: PositiveInt | None = None  # larger images are scaled down to this area; `model=NAME` sets it
+    min_pixels: PositiveInt | None = None  # smaller images are scaled up to this area; None: the processor's own
     fused_kernels: bool = True  # RMS norm and SwiGLU that keep less for the backward pass; on a GPU, liger-kernel's
     vision_cache_mb: NonNegativeInt = 1024  # cap on the image features kept in the device's memory
     vision_cache_dir: str | None = None  # also keep frozen features here, for later jobs; no cap, and safe to delete

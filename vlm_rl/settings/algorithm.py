@@ -122,7 +122,8 @@ class AlgorithmSettings:
 
     entropy_coef: NonNegativeFloat = 0.0  # weight of the entropy bonus
     kl_coef: NonNegativeFloat = 0.0  # weight of the KL term; at 0 no reference is run
-    kl_estimator: Annotated[str, one_of("k1", "k2", "k3")] | None = None  # None: k3 in the loss, k1 in the reward
+    # how the KL is estimated from sampled tokens; None: k3 in the loss, k1 in the reward
+    kl_estimator: Annotated[str, one_of("k1", "k2", "k3")] | None = None
 
     value_coef: PositiveFloat | None = None  # weight of the value loss
     value_clip: PositiveFloat | None = None  # the value loss's clip; None: off
