@@ -1,4 +1,4 @@
-# A Gymnasium env, played from its rendered frames. See docs/agents.md.
+# A Gymnasium env, played from its rendered frames. See docs/envs.md.
 defaults:
   - /data@default_data: starts
   - _self_
