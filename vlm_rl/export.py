@@ -31,8 +31,11 @@ def export(run_or_checkpoint: str | Path, out: str | Path, adapter: bool = False
     if adapter:
         _check_adapter_is_all(checkpoint, source)
 
+    import transformers
+
     from vlm_rl.models.loading import ModelLoader
 
+    transformers.logging.disable_progress_bar()
     loader = ModelLoader(ModelSettings(path=str(checkpoint), device="cpu", dtype=dtype or source.dtype))
     model, _ = loader.load_model(merge_lora=not adapter)
     out.parent.mkdir(parents=True, exist_ok=True)

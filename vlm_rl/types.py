@@ -222,6 +222,7 @@ class Turn:
 # done: the env ended it. length: a reply hit sampling.max_new_tokens. context: no room for the next observation.
 # turns: sampling.max_turns was reached. error: the env or a reward failed.
 StopReason = Literal["done", "length", "context", "turns", "error"]
+TRUNCATIONS = ("length", "context", "turns")
 
 
 @dataclass(slots=True)
@@ -251,7 +252,7 @@ class Episode:
 
     @property
     def truncated(self) -> bool:
-        return self.stop_reason in ("length", "context", "turns")
+        return self.stop_reason in TRUNCATIONS
 
     @property
     def reply_token_ids(self) -> list[int]:

@@ -10,6 +10,7 @@ from vlm_rl.errors import UserError
 from vlm_rl.models.families.base import FastFamily
 from vlm_rl.models.families.loading import FAST_FAMILIES, load_family
 from vlm_rl.rollout.sglang.generation import check_family
+from vlm_rl.rollout.vllm import VllmEngine
 from vlm_rl.settings import BackendSettings, Settings
 from vlm_rl.types import Video
 
@@ -40,6 +41,7 @@ def test_a_row_is_true(tiny, name):
     assert row["embedded engine, FSDP"] == ("fast" if isinstance(family, FastFamily) else "plain")
     assert (row["video"], row["SGLang"]) == (video, answer(check_family, family))
     assert row["video on SGLang"] == (answer(check_family, family, True) if video == "yes" else "no")
+    assert row["vLLM"] == answer(VllmEngine.check_family, family, video == "yes")
     assert f'("{name}",' in (ROOT / "tests/test_export.py").read_text() and row["LoRA, trained tower, export"] == "yes"
     # The weights that have run are those of the laptop recipes.
     assert (row["real weights"] != "never") == (name in ("idefics3", "smolvlm"))

@@ -62,6 +62,24 @@ def cpu_attention_with_kv_cache(
 
 
 @_op
+def gelu_quick(out, inputs):
+    out.copy_(inputs * torch.sigmoid(1.702 * inputs))
+
+
+@_op
+def prepack_moe_weight(weight, packed, isa):
+    packed.copy_(weight)
+
+
+@_op
+def cpu_fused_moe(out, hidden, gate_up, down, gate_up_bias, down_bias, shares, chosen, is_weighted, activation, isa):
+    if gate_up_bias is not None or down_bias is not None or is_weighted or activation != "silu":
+        raise NotImplementedError("the stand-in has Qwen's experts only")
+    gate, up = torch.einsum("tkoi,ti->tko", gate_up[chosen.long()], hidden).chunk(2, -1)
+    out.copy_(torch.einsum("tkoi,tki,tk->to", down[chosen.long()], torch.nn.functional.silu(gate) * up, shares))
+
+
+@_op
 def gather_block_table_cpu(tables, out, slots, counts, padded):
     for row, slot in enumerate(slots.tolist()):
         out[row, : counts[slot]] = tables[slot, : counts[slot]]

@@ -11,6 +11,7 @@ from vlm_rl.evaluation.uncertainty import SIGNIFICANCE, paired_rows
 from vlm_rl.tracking.files import Record
 from vlm_rl.tracking.rows import Clusters
 from vlm_rl.tracking.symptoms import FORMAT_KEYS
+from vlm_rl.types import TRUNCATIONS
 
 COLUMNS = ["index", "env", "category", "reward", "info", "stop_reason", "turn_lengths"]
 MORE_CUT_OFF = 0.05  # of the replies: so many more are reported without a test
@@ -32,7 +33,7 @@ def regressions(
         return _compared(check, None, after, before, clusters)
 
     found = []
-    for one in compare("truncated", lambda episode: episode["stop_reason"] in ("length", "context", "turns")):
+    for one in compare("truncated", lambda episode: episode["stop_reason"] in TRUNCATIONS):
         found += [one] * (one["mean"] > 0 and (one["mean"] >= MORE_CUT_OFF or _is_clear(one)))
     for one in compare("length", lambda episode: sum(episode["turn_lengths"] or ())):
         found += [one] * (one["after"] >= max(LONGER * one["before"], one["before"] + 3) and _is_clear(one))

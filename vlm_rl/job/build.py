@@ -44,7 +44,7 @@ from vlm_rl.rollout.episodes import Rollout
 from vlm_rl.rollout.server.engine import ServerEngine
 from vlm_rl.rollout.sglang import SglangEngine
 from vlm_rl.rollout.vllm import VllmEngine
-from vlm_rl.settings import LoraSettings, ModelSettings, Settings
+from vlm_rl.settings import ModelSettings, Settings
 from vlm_rl.settings.algorithm import TEACHER, AlgorithmSettings
 from vlm_rl.trainer import Evaluate, Trainer
 from vlm_rl.types import Group, Row, Stage, Task
@@ -62,15 +62,14 @@ def open_model(settings: ModelSettings, key: str = "model.path") -> ModelLoader:
     transformers.logging.disable_progress_bar()
     loader = ModelLoader(settings, key)
     on_gpu = loader.device.type == "cuda"
-    hardware = torch.cuda.get_device_name() if on_gpu else f"the CPU with {torch.get_num_threads()} threads"
+    hardware = torch.cuda.get_device_name() if on_gpu else f"the CPU with {torch.get_num_threads()} thread(s)"
     ranks = f", in each of {world_size()} ranks" if world_size() > 1 else ""
     log.info(f"model: {settings.path}, in {loader.dtype} on {hardware}{ranks}")
     return loader
 
 
 def open_for_sampling(settings: ModelSettings, key: str = "model.path") -> ModelLoader:
-    """Without what only training needs. A checkpoint brings its own adapters."""
-    return open_model(replace(settings, lora=LoraSettings(), freeze_vision=True, train_projector=False), key)
+    return open_model(settings.for_inference(), key)
 
 
 def build_engine(policy: Policy, settings: Settings) -> Engine:

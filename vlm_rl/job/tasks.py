@@ -4,7 +4,7 @@ import inspect
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -21,7 +21,7 @@ from vlm_rl.envs.options import require_number
 from vlm_rl.envs.per_episode import PerEpisode, name_of
 from vlm_rl.envs.rewards import NO_REWARD
 from vlm_rl.envs.stepping import FailedReset, reset_env, within_limit
-from vlm_rl.errors import BadRow, UserError
+from vlm_rl.errors import BadRow, UserError, explained
 from vlm_rl.evaluation.evaluator import Evaluator, Gather
 from vlm_rl.settings import Settings
 from vlm_rl.types import Observation, Row, Task, text_of
@@ -72,7 +72,7 @@ def _unpaid(config: Mapping[str, Any]) -> Mapping[str, Any]:
 def _build_env(config: Mapping[str, Any], key: str) -> BaseEnv:
     options = {name: value for name, value in config.items() if name not in ("call_timeout", "default_data")}
     target = load_target(options.get("_target_"), f"{key}._target_")
-    with _explained(key):
+    with explained(key):
         parameters = inspect.signature(target).parameters.values()
         takes_it = any(one.name == "concurrency" or one.kind is one.VAR_KEYWORD for one in parameters)
         concurrency = options.get("concurrency") if takes_it else options.pop("concurrency", None)
@@ -95,16 +95,6 @@ def _build_env(config: Mapping[str, Any], key: str) -> BaseEnv:
     if env.call_timeout is not None:
         require_number(f"{key}.call_timeout", env.call_timeout, at_least=0.001)
     return env
-
-
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{what} failed: {describe_error(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -185,7 +175,7 @@ class Tasks:
         router = Router(dataset, self.routes, allow_empty=split == "val")
         self._check_layout(dataset, router)
         for name, env in self.envs.items():
-            with _explained(f"{name_of(env)}.prepare, on {key},"):
+            with explained(f"{name_of(env)}.prepare, on {key},"):
                 env.prepare(partial(_ground_truths, dataset, router, name), split == "val")
             if split == "val" and env.rewards.compares_replies(True) and self._settings.eval.samples_per_row == 1:
                 log.warning(

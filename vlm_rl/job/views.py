@@ -10,7 +10,7 @@ from vlm_rl.backends.backend import Backend
 from vlm_rl.backends.frozen import FrozenModel
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.models.loading import ModelLoader
-from vlm_rl.settings import LoraSettings, Settings
+from vlm_rl.settings import Settings
 from vlm_rl.settings.algorithm import REFERENCE, TEACHER
 from vlm_rl.types import Group
 
@@ -39,7 +39,7 @@ class ViewLoader:
     def _open(self, name: str) -> ModelLoader:
         view, model = self._views[name], self._settings.model
         key = "algorithm.teacher" if name == TEACHER else f"algorithm.views.{name}.model"
-        frozen = replace(model, lora=LoraSettings(), freeze_vision=True, train_projector=False, vision_cache_dir=None)
+        frozen = replace(model.for_inference(), vision_cache_dir=None)
         max_pixels = view.max_pixels or model.max_pixels
         loader = ModelLoader(replace(frozen, path=str(view.model), revision=None, max_pixels=max_pixels), key)
         check_vocabulary(self._family, loader.family, key)

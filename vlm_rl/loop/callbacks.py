@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from vlm_rl.errors import UserError
+from vlm_rl.errors import UserError, explained
 from vlm_rl.tracking.metrics import step_metrics
 from vlm_rl.types import Metrics, Rollouts
 from vlm_rl.utils import tagged_json
 from vlm_rl.utils.collectives import rank, shared_errors, world, world_size
 from vlm_rl.utils.hooks import Hook, describe_value
-from vlm_rl.utils.targets import describe_error, instantiate
+from vlm_rl.utils.targets import instantiate
 
 log = logging.getLogger(__name__)
 
@@ -96,12 +96,8 @@ def _hooks_of(name: str, config: Any) -> dict[str, Hook]:
     key = f"trainer.callbacks.{name}"
     if not isinstance(config, Mapping):
         raise UserError(f"{key}={config} is not a callback: write +{key}._target_=FILE.py:CLASS")
-    try:
+    with explained(key):
         callback = instantiate(config, key)
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{key} failed: {describe_error(error)}") from error
     hooks = {}
     for method, (arguments, expected) in _METHODS.items():
         if hasattr(callback, method):

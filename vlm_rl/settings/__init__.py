@@ -4,7 +4,7 @@ Slots make a key that does not exist an error, even when it is added with `+`.
 The comment after a field, or else above it, is that key's meaning in docs/configuration.md.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from vlm_rl.settings.algorithm import AlgorithmSettings
@@ -60,6 +60,10 @@ class ModelSettings:
     vision_cache_dir: str | None = None  # also keep frozen features here, for later jobs; no cap, and safe to delete
     family: str | None = None  # `FILE.py:CLASS`, or `plain`; None: by the model's type
     video: VideoSettings = field(default_factory=VideoSettings)
+
+    def for_inference(self) -> "ModelSettings":
+        """Without what only training needs. A checkpoint brings its own adapters."""
+        return replace(self, lora=LoraSettings(), freeze_vision=True, train_projector=False)
 
 
 @dataclass(slots=True)

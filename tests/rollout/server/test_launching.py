@@ -100,7 +100,7 @@ def test_a_server_that_is_absent_or_silent_ends_the_wait(kind, tiny, tmp_path):
 
 def test_a_server_that_cannot_start_shows_why(kind, tiny, tmp_path):
     python = tmp_path / "python"
-    python.write_text('#!/bin/sh\n[ "$1" = -c ] && echo 1.0.1 && exit\necho out of memory; exit 3\n')
+    python.write_text('#!/bin/sh\n[ "$1" = -c ] && echo 1.0.1 && exit\necho OSError: out of memory; seq 50; exit 3\n')
     python.chmod(0o755)
     with pytest.raises(UserError, match=r"(?s)exited with code 3.*server_0\.log.*out of memory"):
         train_colours(tiny("qwen3_vl"), tmp_path / "run", f"rollout={kind}", f"rollout.python={python}")

@@ -133,7 +133,7 @@ def test_a_tensor_parallel_server_is_sent_weights_each_way(launched, tiny, tmp_p
 
 
 def test_a_server_killed_while_it_runs_ahead_loses_nothing_and_none_outlives_the_run(launched, tiny, tmp_path):
-    model, run = tiny("qwen2_vl"), tmp_path / "run"
+    model, run = tiny("qwen3_vl_moe"), tmp_path / "run"
     own = ("rollout.max_staleness=2", "trainer.total_steps=1000", "optim.lr=1e-5", "sampling.max_new_tokens=20")
     job = multiprocessing.get_context("forkserver").Process(target=partial(train_mixed, model, run, *launched, *own))
     job.start()
@@ -167,7 +167,7 @@ class PlainServer(ServerProcess):
 
 
 def test_plain_vllm_serves_an_export_and_can_be_attached_to(python, tiny, tmp_path, monkeypatch):
-    model, out = tiny("qwen3_vl"), tmp_path / "exported"
+    model, out = tiny("qwen2_vl"), tmp_path / "exported"
     train_mixed(model, tmp_path / "trained", "model.lora.rank=4", "optim.lr=1e-2", "model.max_pixels=null")
     export(tmp_path / "trained", out)
     on_cpu = "--dtype float32 --enforce-eager --kv-cache-memory-bytes 64M --max-model-len 1024"
@@ -178,13 +178,14 @@ def test_plain_vllm_serves_an_export_and_can_be_attached_to(python, tiny, tmp_pa
     client = Client(process.start(KEY), KEY, 60)
     try:
         wait_for(lambda: process.check_running() or client.is_up())
-        (image := noise(128, 96)).save(file := io.BytesIO(), "PNG")
+        (image := noise(112, 84)).save(file := io.BytesIO(), "PNG")
         url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
         picture = {"type": "image_url", "image_url": {"url": url}}
         messages = [{"role": "user", "content": [picture, {"type": "text", "text": "What?"}]}]
         body = {"messages": messages, "max_tokens": 5, "temperature": 0, "return_token_ids": True}
-        [choice] = client.call("v1/chat/completions", body)["choices"]
         policy = load_policy(out)
+        body["logit_bias"] = dict.fromkeys(policy.bias.nonzero()[:, 0].tolist(), -100)  # a random model says those too
+        [choice] = client.call("v1/chat/completions", body)["choices"]
         request = Request(policy.family.render(ask(image, "What?")), [Fork(0, 5)])
         expected = build_engine(policy, Settings()).generate([request], SamplingSettings(temperature=0))
         assert [[tuple(choice["token_ids"])]] == tokens_of(expected)
@@ -193,6 +194,7 @@ def test_plain_vllm_serves_an_export_and_can_be_attached_to(python, tiny, tmp_pa
         attach = ("rollout=vllm", f"rollout.url={client.url}")
         with pytest.raises(UserError, match="takes weights by disk alone"):
             opened(model, tmp_path, *attach, "rollout.sync=broadcast")
-        assert largest_gap(train_mixed(model, tmp_path / "attached", *attach)) < 1e-3
+        data = write_rows(tmp_path / "rows.parquet", with_video=True)
+        assert largest_gap(train_mixed(model, tmp_path / "attached", *attach, f"data.train={data}")) < 1e-3
     finally:
         process.stop()
