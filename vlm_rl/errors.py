@@ -76,14 +76,3 @@ def exit_on_user_error() -> Iterator[None]:
         number, message = stop.args if isinstance(stop, Interrupted) else (SIGINT, "interrupted")
         print(message, file=sys.stderr)
         raise SystemExit(128 + number) from None
-
-
-@contextmanager
-def explained(what: str) -> Iterator[None]:
-    """Around a user's code: whatever it raises becomes a `UserError` that names `what`."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{what} failed: {describe_error(error)}") from error

@@ -83,6 +83,13 @@ def test_a_resumed_run_skips_no_task(run, monkeypatch):
     assert played(resumed) == played(whole) and 0 in ages(resumed)[3:]
 
 
+def test_a_stage_never_begins_early_or_twice_under_dynamic_sampling(run):
+    stages = "curriculum.name=geospot curriculum.stages=[{name:first,start:0},{name:second,start:4}]"
+    steps = run("run", 3, "algorithm.dynamic_sampling_rounds=2", *stages.split())
+    seen = [one["stage"] for step in steps for one in step]
+    assert seen == sorted(seen) and seen[-1] == 1 and not any(one["stage"] for step in steps[:4] for one in step)
+
+
 class Crowd:
     now, most, lock = Counter(), Counter(), threading.Lock()
 
@@ -97,10 +104,17 @@ class OneAtATime(BaseEnv):
     def __init__(self, rewards=None):
         pass
 
-    def step(self, state, reply):
+    def work(self):
         Crowd.change("OneAtATime", 1)
         time.sleep(0.01)
         Crowd.change("OneAtATime", -1)
+
+    def reset(self, task):
+        self.work()
+        return None, task.row.messages
+
+    def step(self, state, reply):
+        self.work()
         return Transition(None, (), float(reply.token_ids[0] % 2), True, {})
 
 
@@ -108,8 +122,7 @@ class ThreeOpen(EpisodeEnv):
     concurrency: ClassVar[int] = 3
 
     def reset(self, task):
-        self.counts = task.in_group
-        Crowd.change("ThreeOpen", self.counts)
+        Crowd.change("ThreeOpen", 1)
         return task.row.messages
 
     def step(self, reply):
@@ -117,7 +130,7 @@ class ThreeOpen(EpisodeEnv):
         return "", float(reply.token_ids[0] % 2), True, {}
 
     def close(self):
-        Crowd.change("ThreeOpen", -self.counts)
+        Crowd.change("ThreeOpen", -1)
 
 
 @pytest.mark.parametrize(("env", "limit"), [("OneAtATime", 1), ("ThreeOpen", 3)])

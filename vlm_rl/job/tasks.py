@@ -21,13 +21,13 @@ from vlm_rl.envs.options import require_number
 from vlm_rl.envs.per_episode import PerEpisode, name_of
 from vlm_rl.envs.rewards import NO_REWARD
 from vlm_rl.envs.stepping import FailedReset, reset_env, within_limit
-from vlm_rl.errors import BadRow, UserError, explained
+from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation.evaluator import Evaluator, Gather
 from vlm_rl.settings import Settings
 from vlm_rl.types import Observation, Row, Task, text_of
 from vlm_rl.utils.collectives import ALONE, Peers
 from vlm_rl.utils.secrets import remember_secrets
-from vlm_rl.utils.targets import check_arguments, describe_error, instantiate, load_target
+from vlm_rl.utils.targets import check_arguments, describe_error, explained, instantiate, load_target
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from vlm_rl.errors import UserError, explained
+from vlm_rl.errors import UserError
 from vlm_rl.tracking.metrics import step_metrics
 from vlm_rl.types import Metrics, Rollouts
 from vlm_rl.utils import tagged_json
 from vlm_rl.utils.collectives import rank, shared_errors, world, world_size
 from vlm_rl.utils.hooks import Hook, describe_value
-from vlm_rl.utils.targets import instantiate
+from vlm_rl.utils.targets import explained, instantiate
 
 log = logging.getLogger(__name__)
 

@@ -131,7 +131,10 @@ class Collector:
             for step in steps[len(self._ahead) :]:
                 if self.total_steps is None or step < self.total_steps:
                     heed_stop_request()
-                    tasks = self._draw(step)
+                    # Dynamic sampling may take a batch before its step, and a stage must not begin early.
+                    earliest = steps.start if algorithm.settings.dynamic_sampling_rounds else step
+                    with self.rollout.borrowing_envs():  # a draw opens each task to check it
+                        tasks = self._draw(earliest)
                     groups = self.rollout.start(list(tasks.values()), algorithm.settings.group_size)
                     self._ahead.append(_Started(tasks, groups, self.sampler.state_dict()))
 

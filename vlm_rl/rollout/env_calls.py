@@ -1,7 +1,8 @@
 """The envs' side of one rollout: where their calls run, how many at once, and that every episode is closed."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from threading import Lock, Semaphore
 from typing import Any, NamedTuple, TypeVar
@@ -30,6 +31,18 @@ class EnvLimits:
     def of(self, name: str, concurrency: int) -> tuple[Semaphore, Room]:
         """For its calls, and for its open episodes."""
         return self._limits.setdefault((name, concurrency), (Semaphore(concurrency), Room(concurrency)))
+
+    @contextmanager
+    def one_of_each(self, envs: Mapping[str, BaseEnv]) -> Iterator[None]:
+        """Within the block, this thread may make one call, and open one episode, of any env."""
+        limits = [self.of(name, env.concurrency) for name, env in envs.items()]
+        with ExitStack() as held:
+            for _, room in limits:  # first, since episodes need calls to end
+                room.take(1, before_others=True).result()
+                held.callback(room.give_back, 1)
+            for calls, _ in limits:
+                held.enter_context(calls)
+            yield
 
 
 class EnvCalls:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -68,6 +69,10 @@ class Rollout:
     def start(self, tasks: Sequence[Task], group_size: int) -> Future[list[Group]]:
         """Play on another thread, beside any batches started before. Ranks talk only on the main one, in `play`."""
         return in_background(partial(self._run, tasks, group_size, self._sample))
+
+    def borrowing_envs(self) -> AbstractContextManager[None]:
+        """Around other calls of the envs, while batches are under way."""
+        return self._limits.one_of_each(self._envs)
 
     def demonstrate(self, tasks: Sequence[Task]) -> list[Group]:
         """One episode for each task, whose replies are the env's own ideal ones."""

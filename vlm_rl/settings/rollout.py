@@ -44,7 +44,7 @@ class RolloutSettings:
     replicas: PositiveInt | None = None  # servers on each machine; None: as many as the placement's GPUs hold
     # the servers' GPUs; auto: shared with the trainer, but dedicated if they sample ahead
     placement: Annotated[str, one_of("auto", "shared", "dedicated")] = "auto"
-    memory_fraction: float | None = None  # a server's share of a GPU; None: half if shared, else its own choice
+    memory_fraction: float | None = None  # a server's share of a GPU; None: half if shared, else 0.9 or SGLang's choice
     server_args: list[str] = field(default_factory=list)  # more flags for the servers, which win over the run's own
     # how weights travel; auto: tensors on shared GPUs, else broadcast, and disk if that does not work
     sync: Annotated[str, one_of("auto", "broadcast", "tensors", "disk")] = "auto"

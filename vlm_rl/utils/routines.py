@@ -86,9 +86,10 @@ class Room:
         self._size, self._taken, self._lock = size, 0, Lock()
         self._waiting: deque[tuple[int, Future[None]]] = deque()
 
-    def take(self, count: int) -> Future[None]:
+    def take(self, count: int, before_others: bool = False) -> Future[None]:
         """Cancelling it gives up the place in the queue."""
-        self._waiting.append((count, future := Future[None]()))
+        with self._lock:
+            self._waiting.insert(0 if before_others else len(self._waiting), (count, future := Future[None]()))
         self.give_back(0)
         return future
 

@@ -3,7 +3,8 @@
 import difflib
 import inspect
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,17 @@ def describe_error(error: BaseException) -> str:
     frames = [one for one in frames if one.filename.endswith(".py") and not is_installed(Path(one.filename))] or frames
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Around a user's code: whatever it raises becomes a `UserError` that names `what`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{what} failed: {describe_error(error)}") from error
 
 
 def describe_place(function: Callable[..., Any]) -> str:

@@ -23,7 +23,7 @@ from vlm_rl.models.weights import OwnWeights, WeightSource
 from vlm_rl.rollout.engine import Completion, Engine, EngineDown, Request, Stream
 from vlm_rl.rollout.server.client import Refused, ServerClient, ServerError
 from vlm_rl.rollout.server.gate import Gate
-from vlm_rl.rollout.server.generation import NOT_BEGUN, ServerGeneration
+from vlm_rl.rollout.server.generation import Aborted, ServerGeneration
 from vlm_rl.rollout.server.placement import first_gpus
 from vlm_rl.rollout.server.process import LaunchedProcess
 from vlm_rl.rollout.server.server import ADAPTER, ManagedServer
@@ -67,6 +67,7 @@ class ServerEngine(Engine):
         self._turns = count(neighbours.index(rank()))
         self._homes: dict[Prompt, int] = {}
         self._failed: dict[int, str] = {}
+        self._batches_lost = 0  # at most: those that were ahead when a server last failed
         self._recoveries, self._carried, self._gate = 0, 0, Gate()
 
     @staticmethod
@@ -99,6 +100,9 @@ class ServerEngine(Engine):
             barrier()
 
     def recover(self, error: EngineDown) -> None:
+        if not any(all_gather(bool(self._failed))) and self._batches_lost:  # to a fault that is already mended
+            self._batches_lost -= 1
+            return
         self._recoveries += 1
         if self._recoveries > self._settings.retries:
             self._share_failures()
@@ -150,7 +154,8 @@ class ServerEngine(Engine):
 
     def _complete(self, number: int, request: Request, sampling: SamplingSettings) -> list[Completion]:
         """Replies that an update interrupts go on under the new weights. Each token keeps its own log-prob."""
-        replies, retries = [NOT_BEGUN] * len(request.forks), self._settings.retries
+        begun: list[Completion] = []
+        retries = self._settings.retries
         while True:
             with self._gate.request():
                 client, generation = self._clients[number], self._generation
@@ -158,12 +163,11 @@ class ServerEngine(Engine):
                 if number in self._failed:
                     raise EngineDown(f"{where}: {self._failed[number]}")
                 try:
-                    replies = generation.extend(client, request, replies, sampling)
-                    if generation.are_whole(request, replies, sampling):
-                        return replies
-                    fault = ServerError("a reply was aborted")
+                    if begun:
+                        return generation.resume(client, request, sampling, begun)
+                    return generation.complete(client, request, sampling)
                 except ServerError as error:
-                    fault = error
+                    fault, begun = error, error.replies if isinstance(error, Aborted) else begun
                 if not self._gate.is_open:  # the update is the cause
                     self._carried += 1
                 elif isinstance(fault, Refused):
@@ -236,6 +240,7 @@ class ServerEngine(Engine):
 
     def _share_failures(self) -> None:
         for number, fault in all_gather_dict(self._failed).items():
+            self._batches_lost = self._settings.max_staleness
             if number in self._own:
                 self._own[number].fault = fault
         self._failed = {}

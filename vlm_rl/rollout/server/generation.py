@@ -5,7 +5,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any, ClassVar, NamedTuple
 
 from PIL import Image, PngImagePlugin
@@ -20,7 +20,6 @@ from vlm_rl.settings import SamplingSettings
 from vlm_rl.types import Prompt
 from vlm_rl.utils.seeds import derive_seed
 
-NOT_BEGUN = Completion((), ())
 OTHER_WEIGHTS = "its weights are not the ones that this run sent"
 
 
@@ -29,6 +28,12 @@ def refuse_unless_served(family: ModelFamily, name: str, otherwise: str | None =
     reason = getattr(family, f"{name}_refusal") if isinstance(family, FastFamily) else "it is on the plain path"
     if reason := reason or otherwise:
         raise UserError(f"rollout={name} cannot serve {family.files.name}, because {reason}: set rollout=embedded")
+
+
+class Aborted(ServerError):
+    def __init__(self, replies: list[Completion]) -> None:
+        super().__init__("a reply was aborted")
+        self.replies = replies  # as far as they came
 
 
 class Answer(NamedTuple):
@@ -52,15 +57,12 @@ class ServerGeneration(ABC):
         self._bias = dict(zip(map(str, banned.tolist()), policy.bias[banned].tolist(), strict=True))
 
     def complete(self, client: ServerClient, request: Request, sampling: SamplingSettings) -> list[Completion]:
-        replies = self.extend(client, request, [NOT_BEGUN] * len(request.forks), sampling)
-        if not self.are_whole(request, replies, sampling):
-            raise ServerError("a reply was aborted")
-        return replies
+        return self.resume(client, request, sampling, [Completion((), ())] * len(request.forks))
 
-    def extend(
-        self, client: ServerClient, request: Request, replies: Sequence[Completion], sampling: SamplingSettings
+    def resume(
+        self, client: ServerClient, request: Request, sampling: SamplingSettings, replies: Sequence[Completion]
     ) -> list[Completion]:
-        """Each fork's reply, sampled on from what it has, until it ends or the server aborts it."""
+        """Each fork's reply, sampled on from what it has."""
         stops, replies = StopStrings(sampling.stop, self._family), list(replies)
         rest = {
             place: _rest_of(fork, reply)
@@ -80,11 +82,9 @@ class ServerGeneration(ABC):
                     f"it cut a reply off at {len(answer.token_ids)} of {fork.max_new_tokens} tokens, after a prompt "
                     f"of {len(prompt)}. Give it more memory or context, or set sampling.max_episode_tokens"
                 )
+        if not all(map(self._is_whole, request.forks, replies, repeat(stops))):
+            raise Aborted(replies)
         return replies
-
-    def are_whole(self, request: Request, replies: Sequence[Completion], sampling: SamplingSettings) -> bool:
-        stops = StopStrings(sampling.stop, self._family)
-        return all(self._is_whole(fork, reply, stops) for fork, reply in zip(request.forks, replies, strict=True))
 
     @abstractmethod
     def _ask(self, client: ServerClient, request: Request, sampling: SamplingSettings) -> list[Answer]:

@@ -67,7 +67,7 @@ class BroadcastGroup(ABC):
         self._group: Any = None
         server, size, timeout = urlsplit(client.url), server_ranks + 1, timedelta(seconds=client.timeout)
         with socket.create_connection((server.hostname, server.port or socket.getservbyname(server.scheme))) as probe:
-            address = probe.getsockname()[0]  # the one that faces the server; nothing listens on the others
+            address = probe.getsockname()[0]  # the one that faces the server; the store listens on no other
             listener = socket.create_server((address, 0), family=probe.family)
         port = listener.getsockname()[1]
         store: Any = dist.TCPStore(

@@ -64,7 +64,7 @@ def server_arguments(settings: Settings, source: ModelSource, family: ModelFamil
         flags["gpu-memory-utilization"] = 0.01  # it would want this share of the host's memory free, and use none
     else:
         flags["device-ids"] = ",".join(map(str, range(gpu, gpu + size)))
-        flags["gpu-memory-utilization"] = memory_fraction(rollout)
+        flags["gpu-memory-utilization"] = memory_fraction(rollout) or 0.9  # its own 1 leaves no room for a bucket
         flags["max-cudagraph-capture-size"] = GRAPHED_SEQUENCES if rollout.cuda_graphs else None
         flags["enable-sleep-mode"] = rollout.shares_gpus
     return ["serve", source.base, *as_arguments(flags), *rollout.server_args]
