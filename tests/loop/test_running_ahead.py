@@ -121,8 +121,10 @@ class OneAtATime(BaseEnv):
 class ThreeOpen(EpisodeEnv):
     concurrency: ClassVar[int] = 3
 
-    def reset(self, task):
+    def __init__(self):
         Crowd.change("ThreeOpen", 1)
+
+    def reset(self, task):
         return task.row.messages
 
     def step(self, reply):

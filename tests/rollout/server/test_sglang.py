@@ -77,7 +77,7 @@ def test_logprobs_are_those_before_top_k_and_top_p(sampler, options):
 def test_a_group_computes_its_prompt_once_and_follows_its_seeds(sampler, monkeypatch):
     policy, engine = sampler
     call, answers = Client.call, []
-    monkeypatch.setattr(Client, "call", lambda *arguments: answers.append(call(*arguments)) or answers[-1])
+    monkeypatch.setattr(Client, "call", lambda *given, **more: answers.append(call(*given, **more)) or answers[-1])
     request = requests_for(policy, 3)[0]
     first = engine.generate([request], SamplingSettings())
     assert [answer["meta_info"]["cached_tokens"] for answer in answers[-1]] == [len(request.prompt) - 1] * 3

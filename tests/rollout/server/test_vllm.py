@@ -75,7 +75,7 @@ def test_the_flags_for_gpus_pass_the_real_parser(python, tiny):
 def test_a_group_sends_its_images_once_and_follows_its_seed(sampler, monkeypatch):
     policy, engine = sampler
     call, bodies = ServerClient.call, []
-    monkeypatch.setattr(ServerClient, "call", lambda *arguments: bodies.append(arguments[2]) or call(*arguments))
+    monkeypatch.setattr(ServerClient, "call", lambda *given: bodies.append(given[2]) or call(*given))
     request = Request(requests_for(policy, 1)[0].prompt, [Fork(2**63 - 1, 6)] * 3)
     first = tokens_of(engine.generate([request], SamplingSettings()))
     assert len(bodies) == 1 and len(set(first[0])) == 3
@@ -133,7 +133,8 @@ def test_a_tensor_parallel_server_is_sent_weights_each_way(launched, tiny, tmp_p
 
 
 def test_a_server_killed_while_it_runs_ahead_loses_nothing_and_none_outlives_the_run(launched, tiny, tmp_path):
-    model, run = tiny("qwen3_vl_moe"), tmp_path / "run"
+    model = tiny("qwen3_vl_moe", moe_intermediate_size=64)  # on a CPU, vLLM pads any other size and cannot reload it
+    run = tmp_path / "run"
     own = ("rollout.max_staleness=2", "trainer.total_steps=1000", "optim.lr=1e-5", "sampling.max_new_tokens=20")
     job = multiprocessing.get_context("forkserver").Process(target=partial(train_mixed, model, run, *launched, *own))
     job.start()

@@ -117,6 +117,6 @@ class LaunchedProcess(ABC):
     def last_lines(self) -> str:
         lines = self.log.read_text(errors="replace").splitlines()
         # A worker's error is followed by the tracebacks of the processes that waited for it.
-        earlier_errors = [line for line in lines[-200:-20] if re.search(r"\wError: ", line)][-3:]
+        earlier_errors = [line for line in lines[-200:-20] if re.search(r"(^|[])] +)[\w.]+Error: ", line)][-3:]
         shown = [*earlier_errors, *["..."] * bool(earlier_errors), *lines[-20:]]
         return "\n    ".join([f"The end of {self.log}:", *(line[:300] for line in shown)])

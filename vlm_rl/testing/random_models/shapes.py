@@ -46,7 +46,7 @@ TINY_QWEN3_TOWER = {
     "deepstack_visual_indexes": [0, 1],
 }
 TIED = {"tie_word_embeddings": True}
-TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48, "norm_topk_prob": True}
 TINY_QWEN3_5_TEXT = TINY_QWEN3_TEXT | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
