@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -19,7 +20,7 @@ _SOURCE_ROOT = Path(__file__).resolve().parents[2]
 
 def write_provenance(folder: Path, model: Record, data: Record) -> None:
     check_run_format(folder)
-    packages = {package.name: package.version for package in reversed(list(metadata.distributions())) if package.name}
+    packages = _packages()
     provenance = {
         "format": RUN_FORMAT,
         "code": {"version": packages.get("vlm_rl") or packages.get("vlm-rl"), **_commit()},
@@ -28,7 +29,7 @@ def write_provenance(folder: Path, model: Record, data: Record) -> None:
         "platform": platform.platform(),
         "model": without_secrets(model),
         "data": without_secrets(data),
-        "packages": dict(sorted(packages.items())),
+        "packages": packages,
     }
     write_json(folder / "provenance.json", provenance)
 
@@ -47,6 +48,13 @@ def check_run_format(folder: Path) -> None:
             f"{folder} is a run folder of format {version}, and this vlm_rl reads formats up to {RUN_FORMAT}: "
             "upgrade vlm_rl, or choose another output_dir"
         )
+
+
+@cache
+def _packages() -> dict[str, str]:
+    """Read once, since a process goes on with the versions that it has imported."""
+    found = [package.metadata for package in metadata.distributions()]
+    return dict(sorted({one["Name"]: one["Version"] for one in reversed(found) if one["Name"]}.items()))
 
 
 def _commit() -> Record:
