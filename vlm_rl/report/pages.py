@@ -5,6 +5,7 @@ import hashlib
 import time
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -73,10 +74,7 @@ def _overdue(run: Run) -> Record | None:
 
 def _render(template: str, data: Record, **values: Any) -> str:
     scripts = [(_PAGE / name).read_text("utf-8") for name in ("page.js", "charts.js", "map.js", "episodes.js")]
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-    )
-    environment.filters |= {"figure": _figure, "clip": clip, "as_text": as_text}
+    environment = _templates()
     return environment.get_template(template).render(
         values,
         data=script_json(data),
@@ -85,6 +83,16 @@ def _render(template: str, data: Record, **values: Any) -> str:
         version=__version__,
         written=f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
     )
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    """Compiling them takes longer than filling them, and a run writes its page again and again."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.filters |= {"figure": _figure, "clip": clip, "as_text": as_text}
+    return environment
 
 
 def _figure(value: float | None) -> str:
