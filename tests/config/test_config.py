@@ -24,9 +24,21 @@ def test_every_shipped_option_composes(option):
         assert list(Tasks(settings).envs) == [name.removesuffix("_laptop").replace("pointing", "grounding")]
 
 
+@pytest.fixture(scope="module")
+def dapo():
+    return compose(["algorithm=dapo"]).algorithm
+
+
 @pytest.mark.parametrize("recipe", recipes_in(shipped_folder("recipes")))
-def test_a_recipe_leaks_nothing_into_the_algorithm_chosen_on_the_command_line(recipe):
-    assert compose([f"+recipe={recipe}", "algorithm=dapo"]).algorithm == compose(["algorithm=dapo"]).algorithm
+def test_a_recipe_leaks_nothing_into_the_algorithm_chosen_on_the_command_line(dapo, recipe):
+    assert compose([f"+recipe={recipe}", "algorithm=dapo"]).algorithm == dapo
+
+
+def test_a_recipe_that_is_edited_is_read_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("vlm_rl.config.command.find_recipes", lambda _: {"edited": tmp_path / "edited.yaml"})
+    for seed in (3, 3, 4):
+        (tmp_path / "edited.yaml").write_text(f"seed: {seed}\n")
+        assert compose(["+recipe=edited"]).seed == seed
 
 
 def test_the_defaults_and_full_size_recipes_have_the_published_settings():

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, fields, is_dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 
 _CONF = str(shipped_folder("conf"))
 _program = ContextVar[list[str]]("program")
+_stored_recipes: dict[tuple[ConfigStore, str], bytes] = {}  # parsing them all again would double a `compose`'s time
 
 
 def run_command(command: Callable[[Settings], Any], about: str, writes_folder: bool = True) -> None:
@@ -94,10 +96,15 @@ def to_settings(config: DictConfig) -> Settings:
     if isinstance(values.get("recipe"), dict):
         raise UserError("a recipe in a folder named recipe/ must start with the line: # @package _global_")
     _refuse_unknown_keys(values, Settings(), "")
-    settings = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), values))
+    settings = OmegaConf.to_object(OmegaConf.merge(_schema(), values))
     assert isinstance(settings, Settings)
     validate(settings)
     return settings
+
+
+@cache
+def _schema() -> DictConfig:
+    return OmegaConf.structured(Settings)
 
 
 def resume_command(folder: Path) -> str | None:
@@ -158,12 +165,15 @@ def _register(config_dir: str | None = None, writes_folder: bool = False) -> Non
     store = ConfigStore.instance()
     store.store("schema", Settings)
     for name, path in find_recipes(config_dir).items():
+        if _stored_recipes.get((store, name)) == (text := path.read_bytes()):
+            continue
         try:
             recipe: Any = OmegaConf.load(path)
         except yaml.YAMLError as error:
             raise UserError(f"{path} is not valid YAML: {error}") from None
         if isinstance(recipe, DictConfig):
             store.store(name, recipe, group="recipe", package="_global_")
+            _stored_recipes[store, name] = text
     OmegaConf.register_new_resolver(
         "folder", lambda chosen, default: os.path.expanduser(chosen or default), replace=True
     )
