@@ -1,17 +1,46 @@
+import gc
 import os
+import runpy
 from functools import cache
+from multiprocessing import forkserver
+from pathlib import Path
 
+import psutil
 import pytest
 
 # Tiny models gain nothing from threads, and lose much to them on a busy machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+MOST_WORKERS, WORKER_BYTES = 8, 3 << 30  # with its fork server and ranks
+QUICK_START = Path(__file__).with_name("quick_start")
+runpy.run_path(str(QUICK_START / "sitecustomize.py"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers(config):
+    """As many as memory allows. None for one file or with -s, where they would only be in the way. -n overrides it."""
+    cores, files = (yield), {argument.partition("::")[0] for argument in config.args}
+    if config.option.capture == "no" or (len(files) == 1 and files.pop().endswith(".py")):
+        return 0
+    return max(1, min(cores, MOST_WORKERS, psutil.virtual_memory().total // WORKER_BYTES))
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `-n 2 --dist loadgroup`, tests that share ranks or servers stay on one worker."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("sglang" if item.path.parent.name == "sglang" else item.path.stem))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+def group_of(item):
+    """Tests that share servers, the GPU or a file's fixtures stay on one worker."""
+    if item.path.parent.name == "sglang":
+        return "sglang"
+    return "gpu" if item.get_closest_marker("gpu") else f"{item.path.parent.name}.{item.path.stem}"
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or triton reports its objects as leaked
 
 
 def pytest_runtest_setup(item):
@@ -24,9 +53,38 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache_folder(tmp_path_factory):
+    """One for all workers, so that the gazetteer and the drawn sets are made once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VLM_RL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("VLM_RL_CACHE", folder)
+        yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def processes_start_quickly():
+    preload = forkserver.set_forkserver_preload
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forkserver, "set_forkserver_preload", lambda names: preload([*names, "tests.preloaded"]))
+        patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(QUICK_START)])))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def hydra_composes_quickly():
+    """Each time, Hydra copies its store with every recipe in it, and then only reads from the copy."""
+    from hydra.core.config_store import ConfigStore
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ConfigStore, "__deepcopy__", lambda store, _: store, raising=False)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Every training job collects garbage, and need not walk through the libraries' objects each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -21,13 +21,17 @@ def require(present, message):
         (pytest.fail if os.environ.get("CI_REQUIRE_ALL") == "1" else pytest.skip)(message)
 
 
-def start_command(arguments, output, prepare=None):
-    """`python -m vlm_rl.main ARGUMENTS` in a session of its own, printing to the file `output`."""
+def forked(function, *arguments):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["vlm_rl.job.build"])
-    process = context.Process(target=_command, args=(arguments, output, prepare))
+    process = context.Process(target=function, args=arguments)
     process.start()
     return process
+
+
+def start_command(arguments, output, prepare=None):
+    """`python -m vlm_rl.main ARGUMENTS` in a session of its own, printing to the file `output`."""
+    return forked(_command, arguments, output, prepare)
 
 
 def _command(arguments, output, prepare):
