@@ -1,6 +1,7 @@
 """The oracle: plain transformers, with its own processor, on one unpadded row. It uses none of our model code."""
 
 import json
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
@@ -54,8 +55,15 @@ class Reference:
             (model or AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)).to(device).eval()
         )
         self.config = self.model.config
+        self._last = None, None
 
     def inputs(self, messages):
+        """The processor runs once for a row's replies, which are scored one after another."""
+        if tuple(messages) is not self._last[0]:
+            self._last = tuple(messages), self._processed(messages)
+        return deepcopy(self._last[1])
+
+    def _processed(self, messages):
         conversation = [
             {
                 "role": message.role,

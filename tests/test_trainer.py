@@ -105,7 +105,6 @@ def test_the_first_update_is_on_policy_despite_dropout_and_other_pack_sizes(tiny
         assert step["policy/clip_fraction"] == 0 and step["parity/logprob_max_abs"] < 1e-4
 
 
-@pytest.mark.parametrize("stop", [2, 3])
 @pytest.mark.parametrize(
     "options",
     [
@@ -114,7 +113,7 @@ def test_the_first_update_is_on_policy_despite_dropout_and_other_pack_sizes(tiny
     ],
     ids=["ppo", "grpo_lora_bf16"],
 )
-def test_a_resumed_run_equals_an_unbroken_one(tiny, tmp_path, stop, options):
+def test_a_resumed_run_equals_an_unbroken_one(tiny, tmp_path, options):
     def run(name, steps):
         # Four groups of eight rows: step 2 ends an epoch.
         return train_colours(
@@ -122,9 +121,10 @@ def test_a_resumed_run_equals_an_unbroken_one(tiny, tmp_path, stop, options):
         )
 
     unbroken = run("unbroken", 4)
-    run("resumed", stop)
-    assert without_times(run("resumed", 4)) == without_times(unbroken)
-    torch.testing.assert_close(weights(tmp_path / "resumed", 4), weights(tmp_path / "unbroken", 4), atol=0, rtol=0)
+    for stop in (2, 3):
+        run(name := f"resumed_at_{stop}", stop)
+        assert without_times(run(name, 4)) == without_times(unbroken)
+        torch.testing.assert_close(weights(tmp_path / name, 4), weights(tmp_path / "unbroken", 4), atol=0, rtol=0)
 
 
 def test_a_run_is_never_overwritten_or_resumed_as_another(tiny, tmp_path):

@@ -1,7 +1,14 @@
 import json
+import os
+import runpy
 import shutil
+import sys
 from dataclasses import replace
+from functools import cache
+from multiprocessing.connection import Connection
 from statistics import median
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,16 +17,45 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig
 
 from tests.helpers import ask, group_of, load_policy, noise
-from tests.processes import ROOT
+from tests.processes import ROOT, forked
 from tests.reference import Reference
 from vlm_rl.bench import limit, plain_side
 from vlm_rl.bench.__main__ import main
 from vlm_rl.bench.ablations import ABLATIONS
+from vlm_rl.bench.sides import Worker
 from vlm_rl.bench.workload import NEW, QUESTION, SEEN, Workload
 from vlm_rl.models.policy import Bundle
 from vlm_rl.testing.random_models import write_real_shape
 
 SMALL = "--groups 2 --group-size 2 --new-tokens 3 --image-size 64 --steps 1"
+
+
+def run_side(script, pipe):
+    limit.matmul_rate = cache(limit.matmul_rate)  # it takes longer than a tiny step
+    sys.argv = [script, str(os.dup(pipe.fileno()))]
+    runpy.run_path(script, run_name="__main__")
+
+
+def fork_side(command, pass_fds, **_):
+    with Connection(os.dup(*pass_fds)) as pipe:
+        process = forked(run_side, command[-2], pipe)
+    return SimpleNamespace(kill=process.kill, wait=lambda: process.join() or process.exitcode)
+
+
+@pytest.fixture
+def fork_sides(monkeypatch):
+    """fork_sides(which) has the fork server start those sides, in place of new interpreters."""
+
+    def fork(which):
+        def start(side, work, *rest):
+            if not which(side, work):
+                return Worker(side, work, *rest)
+            with mock.patch("subprocess.Popen", fork_side):
+                return Worker(side, work, *rest)
+
+        monkeypatch.setattr("vlm_rl.bench.run.Worker", start)
+
+    return fork
 
 
 def saved(folder):
@@ -33,15 +69,17 @@ def bench(folder, model, options):
     return steps, "\n".join(record["line"] for record in records)
 
 
-def test_the_benchmark_gives_trl_the_same_tokens(tiny, tmp_path):
+def test_the_benchmark_gives_trl_the_same_tokens(tiny, tmp_path, fork_sides):
     pytest.importorskip("trl", reason="install the bench extra")
+    fork_sides(lambda side, _: side.module != "trl_side")
     steps, text = bench(tmp_path, tiny("idefics3"), "--parts step seen ablations sampling")
     assert len(steps) == 4 and len({(step["tokens"], step["reply_tokens"]) for step in steps.values()}) == 1
     assert all(f"without {name}" in text for name in ABLATIONS)
     assert text.count("as fast as TRL") == text.count("as fast as generate") == 2 and "of the limit" in text
 
 
-def test_uneven_replies_meet_plain_transformers_and_many_turns_meet_another_checkout(tiny, tmp_path):
+def test_uneven_replies_meet_plain_transformers_and_many_turns_meet_another_checkout(tiny, tmp_path, fork_sides):
+    fork_sides(lambda _, work: work.length_sigma)  # both sides of `turns` start as they do for a user
     for folder in ("vlm_rl", "conf", "recipes"):
         shutil.copytree(ROOT / folder, tmp_path / "other" / folder)
     steps, text = bench(tmp_path, tiny("qwen2_5_vl"), f"--parts geo3k turns --profile --against {tmp_path}/other")
@@ -58,7 +96,8 @@ def test_uneven_replies_meet_plain_transformers_and_many_turns_meet_another_chec
         ("import os; os.kill(os.getpid(), 9)", "probably out of memory"),
     ],
 )
-def test_a_side_that_fails_leaves_the_others_results(tiny, tmp_path, fault, reason):
+def test_a_side_that_fails_leaves_the_others_results(tiny, tmp_path, fork_sides, fault, reason):
+    fork_sides(lambda side, _: not side.checkout)
     (tmp_path / "broken/vlm_rl/bench").mkdir(parents=True)
     (tmp_path / "broken/vlm_rl/__init__.py").write_text(fault)
     with pytest.raises(SystemExit):

@@ -9,13 +9,13 @@ from vlm_rl.errors import UserError
 from vlm_rl.main import train
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("qwen2_vl", 1), ("qwen2_vl", 2), ("llava", 1)])
-def test_a_step_takes_the_longest_prompts_and_replies_and_saves_nothing(tiny, tmp_path, capsys, family, ranks):
-    overrides = ["+check.step=true", "algorithm=grpo", "sampling.max_new_tokens=300", f"nproc={ranks}"]
+@pytest.mark.parametrize(("family", "ranks", "limit"), [("qwen2_vl", 1, 300), ("qwen2_vl", 2, 300), ("llava", 1, 30)])
+def test_a_step_takes_the_longest_prompts_and_replies_and_saves_nothing(tiny, tmp_path, capsys, family, ranks, limit):
+    overrides = ["+check.step=true", "algorithm=grpo", f"sampling.max_new_tokens={limit}", f"nproc={ranks}"]
     check(compose(colour_overrides(tiny(family), tmp_path / "run", *overrides)))
     shown = capsys.readouterr().out
     longest = re.search(r"prompt tokens: .* max (\d+)", shown)[1]
-    assert f"10 episodes, with up to {longest} prompt tokens and 300 reply tokens in 1 turn" in shown
+    assert f"10 episodes, with up to {longest} prompt tokens and {limit} reply tokens in 1 turn" in shown
     assert re.search(r"peak memory [\d.,]+ [MG]iB of", shown) and not (tmp_path / "run").exists()
     shares = {name: int(share) for name, share in re.findall(r"  (\w[\w ]*?) +[\d.]+ s +(\d+)%", shown)}
     assert shares["rollout"] > 0 and abs(sum(shares.values()) - 100) <= 3

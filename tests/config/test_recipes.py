@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 
 import pyarrow.parquet as pq
 import pytest
@@ -32,6 +33,11 @@ ONE_PROCESS = (
 )
 
 
+@cache
+def settings_of(recipe):
+    return compose([f"+recipe={recipe}"])
+
+
 def run(model, folder, *overrides):
     small = "trainer.total_steps=2 trainer.groups_per_batch=2 eval.num_episodes=2 sampling.max_new_tokens=4"
     where = [f"model.path={model}", "model.max_pixels=16384", "model.min_pixels=null", f"output_dir={folder}"]
@@ -41,7 +47,7 @@ def run(model, folder, *overrides):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_trains_and_evaluates(tiny, tmp_path, recipe):
-    settings, env = compose([f"+recipe={recipe}"]), recipe.partition("_")[0]
+    settings, env = settings_of(recipe), recipe.partition("_")[0]
     if settings.backend.name == "megatron":
         pytest.importorskip("megatron.core", reason="install the megatron extra")
     family = next(family for name, family in STAND_INS.items() if name in settings.model.path)
@@ -58,13 +64,13 @@ def test_a_recipe_trains_and_evaluates(tiny, tmp_path, recipe):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_for_many_gpus_samples_with_sglang(recipe):
-    settings = compose([f"+recipe={recipe}"])
+    settings = settings_of(recipe)
     assert (settings.rollout.name == "sglang") == (settings.nproc > 2 or settings.backend.name == "megatron")
 
 
 @pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe.startswith("geo3k_grpo_")])
 def test_a_full_size_geo3k_recipe_has_easyr1s_settings_and_names_its_result(recipe):
-    settings = compose([f"+recipe={recipe}"])
+    settings = settings_of(recipe)
     algorithm, trainer = settings.algorithm, settings.trainer
     assert (trainer.total_steps * algorithm.mini_batches, trainer.groups_per_batch, algorithm.group_size) == (
         240,

@@ -176,7 +176,8 @@ def test_a_run_says_what_it_read_and_counts_epochs(tiny, tmp_path, caplog):
     assert "| Be brief<|im_end|>" in caplog.text and "How many?" in caplog.text
 
 
-def test_a_missing_label_and_a_lost_template_are_refused(tiny, tmp_path):
+def test_a_missing_label_and_a_lost_template_are_refused(tmp_path, monkeypatch, own_cache_folder):
+    monkeypatch.setenv("VLM_RL_CACHE", own_cache_folder)  # for its gazetteer
     path = saved(tmp_path, [{"problem": "?", "gold": "1", "images": ["0.png"]}])
     with pytest.raises(UserError, match=r"has no label: set data\.answer_key to one of problem, gold"):
         vlm_rl.train(["+recipe=vqa_grpo", f"data.train={path}", f"output_dir={tmp_path / 'run'}"])

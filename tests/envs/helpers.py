@@ -1,16 +1,34 @@
+from copy import deepcopy
+from functools import cache
+
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 from PIL import Image
 
+from vlm_rl import config
 from vlm_rl.types import Message, Reply, Row, Task
 from vlm_rl.utils.paths import shipped_folder
 from vlm_rl.utils.targets import instantiate
 
 
-def build_env(name, *overrides):
+@cache
+def _config(*overrides):
     with initialize_config_dir(str(shipped_folder("conf")), version_base=None):
-        config = compose(overrides=[f"+env={name}", *overrides])
-    return instantiate(OmegaConf.to_container(config.env), "env")
+        return compose(overrides=list(overrides))
+
+
+def build_env(name, *overrides):
+    return instantiate(OmegaConf.to_container(_config(f"+env={name}", *overrides).env), "env")
+
+
+@cache
+def _settings(*overrides):
+    return config.compose(overrides)
+
+
+def env_settings(*overrides):
+    """A command line's `env` section. Many cases share theirs, and composing takes longer than they do."""
+    return deepcopy(_settings(*overrides).env)
 
 
 def make_task(ground_truth="", images=None, text="What is it?", evaluation=False, **extra_info):

@@ -1,7 +1,7 @@
 import pytest
 from PIL import Image
 
-from vlm_rl.config import compose
+from tests.envs.helpers import env_settings
 from vlm_rl.envs.labels import LabelSet
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.job.tasks import build_envs
@@ -11,7 +11,7 @@ LABELS = ["apple", "pineapple", "dog", "hot dog", "Bell_pepper", "pepper", "cher
 
 
 def env_of(*overrides):
-    [env] = build_envs(compose(["env=classify", *overrides]).env)[0].values()
+    [env] = build_envs(env_settings("env=classify", *overrides))[0].values()
     env.prepare(lambda: [*LABELS, None], False)
     return env
 

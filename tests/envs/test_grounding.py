@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from pycocotools import mask
 
+from tests.envs.helpers import env_settings
 from tests.helpers import FAST_FAMILIES, ask, noise
 from tests.reference import load_processor
-from vlm_rl.config import compose
 from vlm_rl.envs.grounding.rewards import box_iou
 from vlm_rl.envs.model_aware import introduce
 from vlm_rl.errors import BadRow
@@ -20,7 +20,7 @@ CAT, DOG = {"label": "cat", "box": [50, 40, 250, 200]}, {"label": "hot dog", "bo
 
 
 def env_of(*overrides):
-    return build_envs(compose(["env=grounding", *overrides]).env)[0]["grounding"]
+    return build_envs(env_settings("env=grounding", *overrides))[0]["grounding"]
 
 
 def task(*objects, **extra_info):

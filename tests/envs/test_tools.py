@@ -8,6 +8,7 @@ from typing import Literal
 import pytest
 import torch
 
+from tests.envs.helpers import env_settings
 from tests.helpers import ask, load_policy, noise
 from tests.reference import Reference
 from vlm_rl.config import compose
@@ -51,7 +52,7 @@ def odd(what: str, schema="a name of pydantic's"):
 
 def env_with(*overrides):
     own = [f"+env.tools.{name}=tests.envs.test_tools.{name}" for name in ("add", "look", "odd")]
-    return build_envs(compose(["env=tools", "+env.tools.zoom=zoom", *own, *overrides]).env)[0]["tools"]
+    return build_envs(env_settings("env=tools", "+env.tools.zoom=zoom", *own, *overrides))[0]["tools"]
 
 
 def call(name, **arguments):

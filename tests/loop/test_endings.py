@@ -36,6 +36,7 @@ FAULTS = {
     "log": "the view is broken",
 }
 COMMON = ["env._target_=tests.loop.test_endings.Fails", "trainer.total_steps=4", "optim.eps=1e-3"]
+COMMON += ["algorithm.ppo_epochs=1"]
 now = {"fault": None, "step": 0}
 
 

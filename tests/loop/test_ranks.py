@@ -26,7 +26,8 @@ from vlm_rl.types import Transition
 from vlm_rl.utils.collectives import all_gather, barrier
 
 CASES = {
-    "ppo": "algorithm.advantage=gae_group algorithm.kl_coef=0.1 algorithm.mini_batches=2 eval.num_episodes=10",
+    "ppo": "algorithm.advantage=gae_group algorithm.kl_coef=0.1 algorithm.mini_batches=2 algorithm.ppo_epochs=2 "
+    "eval.num_episodes=10",
     "dapo": "algorithm=dapo algorithm.group_size=2 curriculum=adaptive trainer.total_steps=6",
 }
 BAD_ROWS = (3, 4, 17)
@@ -97,7 +98,8 @@ def runs(tiny, tmp_path_factory):
             jobs = [settings(f"{case}_{ranks}", overrides) for case, overrides in CASES.items()]
             counts[ranks] = sum(launch(Counted(jobs), replace(jobs[0], nproc=ranks)), Counter())
             counts[ranks]["fetch"] = server.asked.total()
-        sized = [settings(f"side_{side}", f"+env.side={side} trainer.total_steps=2") for side in (100, 1000)]
+        short = "trainer.total_steps=2 algorithm.ppo_epochs=1"
+        sized = [settings(f"side_{side}", f"+env.side={side} {short}") for side in (100, 1000)]
         counts["small"], counts["large"] = launch(Counted(sized), replace(sized[0], nproc=4))
     return root, counts
 

@@ -40,7 +40,7 @@ def runs(tiny, tmp_path_factory):
     def settings(family, ranks):
         with_video, own = CASES[family]
         data = root / f"{with_video}.parquet"
-        common = ["env._target_=tests.multimodal.LookAgain", "trainer.total_steps=3", "optim.eps=1e-3"]
+        common = ["env._target_=tests.multimodal.LookAgain", "optim.eps=1e-3"]
         common += [
             "algorithm=grpo",
             "algorithm.group_size=3",
@@ -50,17 +50,16 @@ def runs(tiny, tmp_path_factory):
 
     WithEndedReplies(settings(family, 1) for family in CASES)(None)
     launch(jobs := WithEndedReplies(settings(family, 2) for family in CASES), replace(jobs[0], nproc=2))
-    return root, settings
+    return root
 
 
 @pytest.mark.parametrize("family", CASES)
-def test_two_ranks_equal_one_process(runs, family):
-    root, settings = runs
-    alone, shared = root / f"{family}_1", root / f"{family}_2"
+def test_two_ranks_equal_one_process(tiny, runs, family):
+    alone, shared = runs / f"{family}_1", runs / f"{family}_2"
     for expected, actual in zip(read_metrics(alone), read_metrics(shared), strict=True):
         assert expected["grad_norm"] > 0 and actual["reply/turns"] == 2
         assert actual["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
         assert actual["parity/logprob_max_abs"] < 1e-4
     replies = [pq.read_table(folder / "episodes")["reply_token_ids"].to_pylist() for folder in (alone, shared)]
     assert replies[0] == replies[1]
-    assert relative_error(*(weight_change(folder, settings(family, 1)) for folder in (shared, alone))) < 1e-3
+    assert relative_error(*(weight_change(folder, tiny(family), 2) for folder in (shared, alone))) < 1e-3

@@ -23,11 +23,17 @@ CASES = {
         "qwen2_5_vl",
         ["algorithm=grpo", "algorithm.ppo_epochs=2", "trainer.groups_per_batch=3", "backend.max_tokens_per_pack=80"],
     ),
-    "idle_rank": ("idefics3", [TRAINED_VISION, "trainer.groups_per_batch=1", "backend.gradient_checkpointing=true"]),
+    "idle_rank": (
+        "idefics3",
+        [TRAINED_VISION, "algorithm.ppo_epochs=2", "trainer.groups_per_batch=1", "backend.gradient_checkpointing=true"],
+    ),
     "lora": ("qwen3_vl_moe", ["algorithm=grpo", "model.lora.rank=2", "model.train_projector=true"]),
     "warm_ups": ("qwen2_vl", ["trainer.sft_steps=1", "algorithm.critic_warmup_steps=1", "algorithm.ppo_epochs=1"]),
     "plain": ("llava", [TRAINED_VISION, "algorithm=grpo", "trainer.groups_per_batch=3"]),
-    "bfloat16": ("qwen3_vl", [TRAINED_VISION, "model.dtype=bfloat16", "algorithm.ppo_epochs=1"]),
+    "bfloat16": (
+        "qwen3_vl",
+        [TRAINED_VISION, "model.dtype=bfloat16", "algorithm.ppo_epochs=1", "trainer.total_steps=1"],
+    ),
 }
 
 
@@ -65,12 +71,12 @@ def runs(tiny, tmp_path_factory):
     hybrid = ["backend.shard_size=2", "backend.cpu_offload=true"]
     train(settings("grpo_uneven", "hybrid_then_offload", "nproc=4", *hybrid, "trainer.total_steps=2"))
     train(settings("grpo_uneven", "hybrid_then_offload", "backend.cpu_offload=true"))
-    return root, settings
+    return root
 
 
-def weight_change(folder, settings):
-    start = stored_names(load_policy(settings.model.path))
-    weights = read_shards(folder / "checkpoints/step_3", "weights.safetensors")
+def weight_change(folder, model, step=3):
+    start = stored_names(load_policy(model))
+    weights = read_shards(folder / f"checkpoints/step_{step}", "weights.safetensors")
     return torch.cat(
         [
             (weights[name] - start.get(name, torch.zeros(())).detach()).flatten()
@@ -89,9 +95,8 @@ def weight_change(folder, settings):
         ("grpo_uneven", "hybrid_then_offload"),
     ],
 )
-def test_ranks_equal_one_process(runs, case, name):
-    root, settings = runs
-    alone, shared = root / f"{case}_1", root / name
+def test_ranks_equal_one_process(tiny, runs, case, name):
+    alone, shared = runs / f"{case}_1", runs / name
     for expected, actual in zip(read_metrics(alone), read_metrics(shared), strict=True):
         assert expected["grad_norm"] > 0
         assert actual["loss/total"] == pytest.approx(expected["loss/total"], rel=1e-4, abs=1e-6)
@@ -101,17 +106,16 @@ def test_ranks_equal_one_process(runs, case, name):
     assert replies[0].to_pylist() == replies[1].to_pylist()
     if case == "ppo":
         assert json.loads((shared / "eval.json").read_text()) == json.loads((alone / "eval.json").read_text())
-    assert relative_error(*(weight_change(folder, settings(case, name)) for folder in (shared, alone))) < 1e-3
+    assert relative_error(*(weight_change(folder, tiny(CASES[case][0])) for folder in (shared, alone))) < 1e-3
 
 
 def test_each_rank_writes_about_its_share_of_a_checkpoint(runs):
-    sizes = [path.stat().st_size for path in sorted((runs[0] / "ppo_2/checkpoints/step_3").glob("weights*"))]
+    sizes = [path.stat().st_size for path in sorted((runs / "ppo_2/checkpoints/step_3").glob("weights*"))]
     assert len(sizes) == 2 and min(sizes) > 0.7 * max(sizes)
 
 
 def test_mixed_precision_keeps_float32_shards(runs):
-    root, _ = runs
-    [alone, shared] = (read_metrics(root / f"bfloat16_{ranks}")[0] for ranks in (1, 2))
+    [alone, shared] = (read_metrics(runs / f"bfloat16_{ranks}")[0] for ranks in (1, 2))
     assert shared["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.05)
-    weights = read_shards(root / "bfloat16_2/checkpoints/step_3", "weights.safetensors")
+    weights = read_shards(runs / "bfloat16_2/checkpoints/step_1", "weights.safetensors")
     assert {weight.dtype for weight in weights.values()} == {torch.float32}

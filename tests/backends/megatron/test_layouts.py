@@ -1,7 +1,7 @@
 """Real Megatron ranks against one process without it. Starting ranks is slow, so each launch runs many cases."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import pyarrow.parquet as pq
 import pytest
@@ -163,6 +163,7 @@ def runs(tiny, tmp_path_factory):
     write_rows(root / "colours.parquet")
     jobs = {1: Jobs(), 2: Jobs(), 4: Jobs()}
 
+    @cache
     def settings(training, layout, name, more=""):
         family, decoder, overrides = TRAININGS[training]
         backend = "" if layout == "fsdp" else f"backend=megatron {LAYOUTS[layout][1]}"
