@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager, suppress
 from itertools import cycle
 from queue import SimpleQueue
-from threading import Lock, Thread
+from threading import Event, Lock, Thread
 from typing import Any
 from weakref import WeakSet
 
@@ -22,6 +22,7 @@ from vlm_rl.utils.background import awaited, in_background, interrupt, on_this_g
 from vlm_rl.utils.targets import describe_error
 
 CLOSE_SECONDS = 30.0
+_BUILD_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 _unclosed: WeakSet["_Hosted"] = WeakSet()
@@ -111,6 +112,7 @@ class _Hosted:
         self._object: EpisodeEnv | None = None
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._thread: Thread | None = None
+        self._built = Event()
         self._latest: Future[Any] | None = None
         self._lock, self._closed, self._has_reset = Lock(), False, False
 
@@ -120,7 +122,10 @@ class _Hosted:
         def run() -> Any:
             if self._object is None:
                 self._object = self._kind.__new__(self._kind)  # kept, to close what a failed constructor opened
-                self._object.__init__(**self._options)  # type: ignore[misc]
+                try:
+                    self._object.__init__(**self._options)  # type: ignore[misc]
+                finally:
+                    self._built.set()
             result = method and awaited(getattr(self._object, method)(*arguments))
             self._has_reset |= method == "reset"
             return result
@@ -148,6 +153,8 @@ class _Hosted:
                 awaited(self._object.close())
 
         if self._latest and not self._latest.done():
+            # A constructor that is cut short may have started a process and not yet stored it.
+            self._built.wait(min(self._seconds, _BUILD_SECONDS))
             interrupt(thread)
             _settle(self._latest.set_exception, RuntimeError("the episode was closed during this call"))
             closed = in_background(run)  # its own thread may be blocked until just this frees it
