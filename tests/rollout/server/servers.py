@@ -61,7 +61,7 @@ def train_mixed(model, folder, *overrides):
     repeated = noise(130, 60, 1)
     rows = [
         ("<image>Left or<image>right?", [repeated, noise(64, 64, 2)]),
-        ("No picture.", []),
+        ("No picture. " * 12, []),  # longer than a block of vLLM's prefix cache
         ("<image>?", [repeated]),
     ]
     data = folder.with_suffix(".parquet")
