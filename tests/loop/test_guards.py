@@ -17,7 +17,7 @@ def test_stale_samples_may_lag_a_little_but_not_far():
     guards, near, far = Guards(TrainerSettings(patience=1), "float32"), sampled_by(3, 0.25), sampled_by(3, 2.0)
     assert parity(near, 4) == {"parity/stale_mean_abs": 0.25, "parity/stale_max_abs": 0.25}
     guards.check(near, parity(near, 4))
-    with pytest.raises(LastingFault, match="one update later"):
+    with pytest.raises(LastingFault, match="2 nats a token"):
         guards.check(far, parity(far, 4))
     with pytest.raises(LastingFault, match="sampler and trainer disagree"):
         guards.check(near, parity(near, 3))

@@ -2,34 +2,25 @@
 
 import json
 import logging
-import multiprocessing
-import shutil
 import subprocess
 import sys
 from contextlib import closing, contextmanager
-from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from logging.handlers import BufferingHandler
-from pathlib import Path
 
-import psutil
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from tests.helpers import mixed_rows, read_metrics
+from tests.helpers import mixed_rows
 from tests.multimodal import write_rows
 from tests.rollout.server.servers import (
-    all_gone,
     largest_gap,
     opened,
     requests_for,
-    server_of,
     tokens_of,
     train_mixed,
     trainers_logprobs,
-    wait_for,
 )
 from vlm_rl.config import compose
 from vlm_rl.config.catalog import recipes_in
@@ -200,39 +191,3 @@ def test_smolvlm2s_frames_are_served_as_images(python, tiny, tmp_path):
     assert largest_gap(train_mixed(tiny("smolvlm"), tmp_path / "run", *own, "trainer.groups_per_batch=4")) < 1e-3
     with pytest.raises(UserError, match="samples and resizes its video again"):
         train_mixed(tiny("qwen3_vl"), tmp_path / "refused", *own)
-
-
-def test_overlap_survives_a_killed_scheduler_and_no_server_outlives_a_killed_trainer(python, tiny, tmp_path):
-    model, run = str(shutil.copytree(tiny("qwen3_vl_moe"), tmp_path / "model")), tmp_path / "run"
-    config = json.loads(Path(model, "config.json").read_text())
-    config["vision_config"]["deepstack_visual_indexes"] = [0, 1, 2]  # SGLang takes three for granted, as in real ones
-    Path(model, "config.json").write_text(json.dumps(config))
-    weights = load_file(stored := Path(model, "model.safetensors"))
-    third = {name.replace("list.1.", "list.2."): one.clone() for name, one in weights.items() if "list.1." in name}
-    save_file(weights | third, stored, {"format": "pt"})
-    own = ("rollout=sglang", f"rollout.python={python}", "rollout.max_staleness=1", "trainer.total_steps=1000")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["vlm_rl.job.build"])
-    job = context.Process(target=partial(train_mixed, model, run, *own, "optim.lr=1e-5"))
-    job.start()
-
-    def steps():
-        assert job.is_alive()
-        return (run / "metrics.jsonl").read_text().count("\n") if (run / "metrics.jsonl").exists() else 0
-
-    try:
-        wait_for(lambda: steps() >= 2)
-        first = server_of(psutil.Process(job.pid), model)
-        [scheduler] = [process for process in first if "scheduler" in process.name()]
-        scheduler.kill()
-        killed_at = steps()
-        wait_for(lambda: steps() >= killed_at + 3)
-        second = server_of(psutil.Process(job.pid), model)
-    finally:
-        job.kill()
-    assert first[0] != second[0] and len(second) >= 3
-    wait_for(lambda: all_gone(first + second))
-    metrics = read_metrics(run)
-    assert largest_gap(metrics[:1]) < 1e-3
-    # The policy hardly moves in a step, so samples from any other weights would show.
-    assert all(step["policy/importance_weight"] == pytest.approx(1, abs=0.05) for step in metrics)

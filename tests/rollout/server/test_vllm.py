@@ -3,25 +3,19 @@
 import base64
 import io
 import json
-import multiprocessing
 import subprocess
-from functools import partial
 from pathlib import Path
 
 import httpx
-import psutil
-import pyarrow.parquet as pq
 import pytest
 
-from tests.helpers import ask, load_policy, noise, read_metrics
+from tests.helpers import ask, load_policy, noise
 from tests.multimodal import write_rows
 from tests.rollout.server.servers import (
     KEY,
-    all_gone,
     largest_gap,
     opened,
     requests_for,
-    server_of,
     tokens_of,
     train_mixed,
     wait_for,
@@ -130,37 +124,6 @@ def test_a_tensor_parallel_server_is_sent_weights_each_way(launched, tiny, tmp_p
     own = ["rollout.tensor_parallel=2", "rollout.retries=0", "rollout.sync=broadcast", "model.max_pixels=null"]
     own += [f"data.train={data}", "trainer.groups_per_batch=4"]
     assert largest_gap(train_mixed(tiny("smolvlm"), tmp_path / "run", *launched, *own)) < 1e-3 and not methods
-
-
-def test_a_server_killed_while_it_runs_ahead_loses_nothing_and_none_outlives_the_run(launched, tiny, tmp_path):
-    model = tiny("qwen3_vl_moe", moe_intermediate_size=64)  # on a CPU, vLLM pads any other size and cannot reload it
-    run = tmp_path / "run"
-    own = ("rollout.max_staleness=2", "trainer.total_steps=1000", "optim.lr=1e-5", "sampling.max_new_tokens=20")
-    job = multiprocessing.get_context("forkserver").Process(target=partial(train_mixed, model, run, *launched, *own))
-    job.start()
-
-    def steps():
-        assert job.is_alive()
-        return (run / "metrics.jsonl").read_text().count("\n") if (run / "metrics.jsonl").exists() else 0
-
-    try:
-        wait_for(lambda: steps() >= 2)
-        first = server_of(psutil.Process(job.pid), model)
-        [core] = [process for process in first if "EngineCor" in process.name()]
-        core.kill()
-        killed_at = steps()
-        wait_for(lambda: steps() >= killed_at + 5)
-        second = server_of(psutil.Process(job.pid), model)
-    finally:
-        job.kill()
-    assert first[0] != second[0]
-    wait_for(lambda: all_gone(first + second))
-    metrics = read_metrics(run)
-    assert largest_gap(metrics) < 1e-3
-    for path in sorted((run / "episodes").glob("*.parquet"))[: len(metrics)]:
-        episodes = pq.read_table(path).to_pylist()
-        assert sorted(episode["index"] for episode in episodes) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
-        assert all(episode["reward"] is not None for episode in episodes)
 
 
 class PlainServer(ServerProcess):

@@ -72,7 +72,7 @@ def _answer(reply: dict[str, Any]) -> Answer:
     info = reply["meta_info"]
     if (finish := info["finish_reason"]).get("status_code") == 400:
         raise Refused(f"a reply was aborted: {finish}")
-    scored = info.get("output_token_logprobs") or []  # `output_ids` may end in a token that was never sampled
+    scored = info.get("output_token_logprobs") or []
     return Answer(
         [token_id for _, token_id, *_ in scored],
         [logprob for logprob, *_ in scored],
