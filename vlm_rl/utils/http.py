@@ -3,13 +3,18 @@
 import os
 import ssl
 from functools import cache
+from threading import Lock
 
 import httpx
+
+_locks: dict[int, Lock] = {}
 
 
 def http_client(direct: bool = False) -> httpx.Client:
     """`direct` is for our own servers: no proxy, and a connection for each call, since their errors close it."""
-    return _client(direct, os.getpid())  # a forked process must not use its parent's connections
+    process = os.getpid()  # a forked process must not use its parent's connections, nor its lock
+    with _locks.setdefault(process, Lock()):  # or each of many threads would load the certificates for its own
+        return _client(direct, process)
 
 
 @cache
