@@ -48,3 +48,12 @@ def test_a_file_is_imported_once_and_shadows_no_module():
 def test_a_mistake_is_named_with_its_fix(config, message):
     with pytest.raises(UserError, match=message):
         instantiate(config, "env")
+
+
+@pytest.mark.parametrize("sibling", ["own_helper.py", "own_helper/__init__.py"])
+def test_files_in_two_folders_each_get_their_own_sibling(tmp_path, sibling):
+    for folder in ("first", "second"):
+        (tmp_path / folder / sibling).parent.mkdir(parents=True)
+        (tmp_path / folder / sibling).write_text(f"def where():\n    return {folder!r}\n")
+        (tmp_path / folder / "task.py").write_text("from own_helper import where\n")
+    assert [load_target(f"{folder}/task.py:where", "env")() for folder in ("first", "second")] == ["first", "second"]

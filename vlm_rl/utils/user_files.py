@@ -97,12 +97,13 @@ def _imported_by(path: Path, root: Path) -> Iterator[Path]:
 
 def _offer_siblings(folder: Path) -> None:
     """After the installed packages, which they must not shadow, but ahead of other files' siblings."""
-    modules = _modules()
-    for other in (other for other in _added_folders if other != folder and str(other) in sys.path):
-        for name, file in modules:
-            top = name.partition(".")[0]
-            if other / top in (file.with_suffix(""), *file.parents) and PathFinder.find_spec(top, [str(folder)]):
-                sys.modules.pop(name, None)
+    others = [other for other in _added_folders if other != folder and str(other) in sys.path]
+    for name, file in _modules() if others else ():
+        top = name.partition(".")[0]
+        roots = {place.parent for place in (file.with_suffix(""), *file.parents) if place.name == top}
+        if roots.intersection(others) and PathFinder.find_spec(top, [str(folder)]):
+            sys.modules.pop(name, None)
+    for other in others:
         sys.path.append(sys.path.pop(sys.path.index(str(other))))
     if str(folder) not in sys.path:
         places = [sys.path.index(str(other)) for other in _added_folders if str(other) in sys.path]
