@@ -44,5 +44,5 @@ class Hook:
 
 def describe_value(value: Any) -> str:
     if hasattr(value, "shape"):
-        return f"{'a tensor' if hasattr(value, 'grad') else 'an array'} of shape {list(value.shape)}"
+        return f"{'a tensor' if hasattr(value, 'backward') else 'an array'} of shape {list(value.shape)}"
     return f"a {type(value).__name__} of {len(value)}" if isinstance(value, list | tuple | dict) else f"{value!r:.60}"

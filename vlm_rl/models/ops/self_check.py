@@ -27,7 +27,7 @@ def agrees(name: str, fast: Results, plain: Results) -> bool:
     expected = plain()
     try:
         errors = [
-            float((actual.float() - wanted.float()).norm() / wanted.float().norm()) / _TOLERANCE[wanted.dtype]
+            ((actual.float() - wanted.float()).norm() / wanted.float().norm()).item() / _TOLERANCE[wanted.dtype]
             for actual, wanted in zip(fast(), expected, strict=True)
         ]
         if all(error <= 1 for error in errors):
