@@ -43,7 +43,7 @@ def test_reward_rises_and_the_gain_needs_the_image(tiny, tmp_path, device, algor
     assert trained["reward"] == 1 and trained["shuffled_images"]["reward"] <= 0.75
 
 
-@pytest.mark.parametrize("algorithm", ["dapo", "dr_grpo", "gspo", "rloo", "cispo", "sapo"])
+@pytest.mark.parametrize("algorithm", ["dapo", "dr_grpo", "gspo", "rloo", "cispo", "sapo", "maxrl"])
 def test_every_variant_updates_the_model(tiny, tmp_path, algorithm):
     metrics = train_colours(
         tiny("qwen2_vl"), tmp_path / "run", f"algorithm={algorithm}", "trainer.checkpoint_interval=1"

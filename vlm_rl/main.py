@@ -68,11 +68,11 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     """One rank's part of the job. `go_on` is the command that resumes it."""
     # Imported late, and torch last, so that each mistake is reported as early as it can be.
     from vlm_rl.checkpoint.best import best_step
-    from vlm_rl.checkpoint.pruning import keep_start, start_of
+    from vlm_rl.checkpoint.pruning import keep_weights, start_of
     from vlm_rl.job.scoring import scoring_record
     from vlm_rl.job.tasks import Tasks
     from vlm_rl.tracking import Log, RunLog, check_run_format, write_provenance
-    from vlm_rl.tracking.history import changed_keys
+    from vlm_rl.tracking.history import changed_keys, training_seconds
     from vlm_rl.tracking.user_code import keep_code
 
     folder, chosen = Path(str(settings.output_dir)), choices_of(settings).as_record()
@@ -92,9 +92,10 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
 
     loader = open_model(replace(settings.model, path=start_of(folder, settings.model.path)))
     trainer = build_trainer(settings, tasks, train_set, val_set, loader)
-    if broadcast(trainer.step == total_steps and (folder / "summary.json").exists()):
+    if trainer.is_finished(training_seconds(folder, trainer.step)) and broadcast((folder / "summary.json").exists()):
         key = "trainer.epochs" if settings.trainer.epochs else "trainer.total_steps"
-        log.warning(f"{folder} has finished its {total_steps} steps: raise {key}, or change output_dir")
+        key = key if trainer.step == total_steps else "trainer.max_minutes"
+        log.warning(f"{folder} has finished its {trainer.step} steps: raise {key}, or change output_dir")
         return _objective(folder)
     if rank():
         trainer.run(Log())
@@ -102,7 +103,7 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     if trainer.resumed:
         note_changed_settings(settings, folder, trainer.step)
     if loader.checkpoint:
-        keep_start(folder, loader.checkpoint)
+        keep_weights(folder, loader.checkpoint)
     write_settings(settings, folder)
     keep_code(settings, folder, trainer.step)
     data = {dataset.key: tasks.provenance_of(dataset) for dataset in (train_set, *held_out)}

@@ -22,7 +22,8 @@ from vlm_rl.settings import TrainerSettings
 from vlm_rl.tracking.run_log import Log, log_step
 from vlm_rl.utils.collectives import all_gather, barrier, broadcast, is_on_all_ranks, shared_errors
 from vlm_rl.utils.signals import StopRequest, check_for_interrupt
-from vlm_rl.utils.timing import Stopwatch
+from vlm_rl.utils.timing import Stopwatch, lap
+from vlm_rl.warm_start import WarmStart
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Trainer:
     seed: int
     collector: Collector
     algorithm: Algorithm
-    warm_start: Algorithm  # supervised, for the first `sft_steps` steps
+    warm_start: WarmStart
     backend: Backend
     guards: Guards
     checkpoints: Checkpoints
@@ -49,9 +50,11 @@ class Trainer:
     def run(self, log: Log) -> None:
         rollout = self.collector.rollout
         with closing(self.collector):
-            if self.evaluate and broadcast(log.baseline is None):
+            if self.evaluate and broadcast(log.evaluation_of("baseline") is None):
                 rollout.sync_weights(0, self.backend)
                 self._evaluate(log, 0, "baseline")
+            if weights := self.warm_start.weights:
+                self._revisit_warm_start(log, weights)
             if self.evaluate and (best := self.checkpoints.former_best()):  # its old score no longer counts
                 self.backend.load(self.checkpoints.folder_of(best))
                 rollout.sync_weights(best, self.backend)
@@ -60,25 +63,36 @@ class Trainer:
                 self._load_weights(self.resumed)
             rollout.sync_weights(self.step, self.backend)
             self.take_steps(log)
-            self._evaluate(log, self.step, "model", with_control=True)
+            names = ["warm_start"] * (0 < self.warm_start.last_step == self.step)  # then no RL step followed it
+            self._evaluate(log, self.step, *names, "model", with_control=True)
 
     def take_steps(self, log: Log) -> None:
         settings = self.settings
         self.collector.total_steps = settings.total_steps
         with Stopwatch().running(), self._saving_on_exit(log):
-            while self.step < settings.total_steps:
-                if self._due(settings.eval_interval):
-                    self._evaluate(log, self.step, "model")
-                self.train_step(log)
-                is_overdue = self.checkpoints.is_overdue(settings.checkpoint_minutes)
-                if is_overdue or self.step == settings.total_steps or self._due(settings.checkpoint_interval):
+            while not self.is_finished(log.training_seconds):
+                names = ["model"] * self._due(settings.eval_interval)
+                if self.warm_start.ends_at(self.step):
                     self.save(log)
+                    self._take_reference()
+                    names.insert(0, "warm_start")
+                if names:
+                    self._evaluate(log, self.step, *names)
+                self.train_step(log)
+                if self.checkpoints.is_overdue(settings.checkpoint_minutes) or self._due(settings.checkpoint_interval):
+                    self.save(log)
+            self.save(log)
+
+    def is_finished(self, training_seconds: float) -> bool:
+        """The first rank's time counts."""
+        minutes = self.settings.max_minutes
+        is_out_of_time = minutes is not None and broadcast(training_seconds >= 60 * minutes)
+        return is_out_of_time or self.step >= self.settings.total_steps
 
     def train_step(self, log: Log) -> None:
-        algorithm, views = (
-            (self.warm_start, ()) if self.step < self.settings.sft_steps else (self.algorithm, self.views)
-        )
-        collector = self.collector
+        lap()  # evaluations and checkpoints are not part of a step's time
+        collector, warm_start = self.collector, self.warm_start
+        algorithm, views = (warm_start.algorithm, ()) if self.step < warm_start.steps else (self.algorithm, self.views)
         learner = Learner(algorithm, self.backend, self.seed, self.step, self.settings.sft_steps, views)
 
         tasks = collector.next_tasks(self.step)
@@ -88,6 +102,8 @@ class Trainer:
             batch = learner.advantages(groups, scores)
             metrics = learner.update(batch)
         self.step += 1
+        if algorithm is warm_start.algorithm:
+            warm_start.last_step = self.step
         metrics |= collector.observe(groups, algorithm, self.step)
         groups = groups.with_advantages(batch.mean_advantages)
         try:
@@ -102,7 +118,8 @@ class Trainer:
         """Weights that have diverged, or are under suspicion, never take a sound checkpoint's place."""
         if not self.step:
             return
-        checkpoints, step, state = self.checkpoints, self.step, self.collector.state_dict()
+        checkpoints, step = self.checkpoints, self.step
+        state = self.collector.state_dict() | self.warm_start.state_dict()
         was_saved = checkpoints.has(step)
         try:
             state |= self.callbacks.state_dict()
@@ -125,6 +142,24 @@ class Trainer:
         self.step, self.resumed = state["step"], folder
         self.collector.load_state_dict(state)
         self.callbacks.load_state_dict(state)
+        self.warm_start.load_state_dict(state)
+        if 0 < (end := self.warm_start.last_step) < self.step:
+            is_needed = self.warm_start.is_reference and self.algorithm.needs.reference
+            self.warm_start.weights = self.checkpoints.warm_start_weights(folder, end, is_needed)
+
+    def _take_reference(self) -> None:
+        if self.warm_start.is_reference and self.algorithm.needs.reference:
+            self.backend.reset_reference()
+
+    def _revisit_warm_start(self, log: Log, weights: Path) -> None:
+        """A run that resumes after its warm start needs the KL reference again, and may lack the evaluation."""
+        lacks_evaluation = self.evaluate and broadcast(log.evaluation_of("warm_start") is None)
+        if lacks_evaluation or self.algorithm.needs.reference:
+            self.backend.load(weights, with_optimizer=False)
+            self._take_reference()
+        if lacks_evaluation:
+            self.collector.rollout.sync_weights(self.warm_start.last_step, self.backend)
+            self._evaluate(log, self.warm_start.last_step, "warm_start")
 
     def _load_weights(self, folder: Path) -> None:
         """A checkpoint that an earlier release saved may have diverged."""
@@ -168,12 +203,18 @@ class Trainer:
             logger.warning(f"Step {self.step} is saved.")
         barrier()  # a rank that went on to raise would end the job before the first has said so
 
-    def _evaluate(self, log: Log, step: int, name: str, with_control: bool = False) -> None:
+    def _evaluate(self, log: Log, step: int, *names: str, with_control: bool = False) -> None:
+        """Evaluate once, and record the results under each of `names`."""
         if self.evaluate:
             self.collector.finish_sampling()
-            record_evaluation(log, step, name, evaluation := self.evaluate(with_control))
-            if name == "model":
-                if not self.checkpoints.has(step) and self.checkpoints.would_be_best(step):
+            evaluation = self.evaluate(with_control)
+            supervised = step if self.algorithm.needs.demonstrations else min(step, self.warm_start.last_step)
+            if step:
+                evaluation.results |= {"supervised_steps": supervised, "rl_steps": step - supervised}
+            for name in names:
+                record_evaluation(log, step, name, evaluation)
+            if step:
+                if step == self.step and self.checkpoints.would_be_best(step) and not self.checkpoints.has(step):
                     self.save(log)
                 self.checkpoints.link_best()
             self.callbacks.on_eval(step, evaluation.results)

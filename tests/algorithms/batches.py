@@ -67,7 +67,7 @@ def make_batch(algorithm, groups, old=None, reference=None):
         by_episode = {id(one): own for each in groups for one, own in zip(each.episodes, by_group[each], strict=True)}
         return joined([by_episode[id(one)] for each in trained.values() for one in each.episodes] or [scores([], [])])
 
-    views = {REFERENCE: of_trained(reference).logprobs} if reference else {}
+    views = {REFERENCE: of_trained(reference)} if reference else {}
     return algorithm.make_batch(rollouts, Scored(trained, old and of_trained(old), views))
 
 

@@ -5,7 +5,7 @@ from tests.algorithms.batches import algorithm, episode, first_advantages, flat_
 from vlm_rl.algorithms.estimators import center_groups
 from vlm_rl.types import Episode
 
-GROUP_ALGORITHMS = ["grpo", "dapo", "dr_grpo", "gspo", "rloo", "cispo", "sapo"]
+GROUP_ALGORITHMS = ["grpo", "dapo", "dr_grpo", "gspo", "rloo", "cispo", "sapo", "maxrl"]
 
 
 def advantages_of(subject, batch):
@@ -26,6 +26,11 @@ def test_ties_give_exactly_zero(name, rewards):
     assert not subject.is_informative(group(*rewards))
 
 
+@pytest.mark.parametrize("low", [0.0, -1.0, -30.0])
+def test_maxrl_favours_the_better_reply_when_rewards_are_negative(low):
+    assert advantages_of(algorithm("maxrl"), group(low + 1, low, low, low)) == pytest.approx([3, -1, -1, -1])
+
+
 @pytest.mark.parametrize("gap", [2e-6, 1e-5, 1e-3, 1e6])
 def test_near_ties_stay_bounded_and_keep_their_order(gap):
     for subject in algorithm("grpo"), monte_carlo_ppo():
@@ -35,7 +40,8 @@ def test_near_ties_stay_bounded_and_keep_their_order(gap):
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"), [("grpo", [1.5, -0.5]), ("dr_grpo", [0.75, -0.25]), ("rloo", [1.0, -1 / 3])]
+    ("name", "expected"),
+    [("grpo", [1.5, -0.5]), ("dr_grpo", [0.75, -0.25]), ("rloo", [1.0, -1 / 3]), ("maxrl", [3.0, -1.0])],
 )
 def test_one_success_in_four(name, expected):
     assert advantages_of(algorithm(name), group(1.0, 0.0, 0.0, 0.0))[:2] == pytest.approx(expected, abs=1e-5)

@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 
-from tests.algorithms.batches import algorithm, episode, group, make_batch, turn
+from tests.algorithms.batches import algorithm, episode, group, make_batch, scores, turn
 from vlm_rl.algorithms.batch import Batch, Scored, Targets
 from vlm_rl.models.policy import Bundle
 from vlm_rl.testing.trials import named
@@ -38,7 +38,7 @@ def test_an_advantage_function_sees_each_episodes_rewards_and_views():
     with named(lambda rewards, group: seen.extend(group.episodes) or rewards) as name:
         subject = algorithm("dr_grpo", advantage=name)
     rollouts = Rollouts(dict(enumerate(groups)), list(map(summary_of, groups)))
-    subject.make_batch(rollouts, Scored(subject.trained_groups(rollouts), views={"blurred": torch.arange(6.0)}))
+    subject.make_batch(rollouts, Scored(subject.trained_groups(rollouts), views={"blurred": scores(torch.arange(6.0))}))
     assert [one.targets.rewards.tolist() for one in seen] == [[0, 1], [0.5, 0, 2], [4]]
     assert [one.targets.views["blurred"].tolist() for one in seen] == [[0, 1], [2, 3, 4], [5]]
     assert [one.reward for one in seen] == pytest.approx([1, 2.5, 4]) and isinstance(seen[0], Episode)

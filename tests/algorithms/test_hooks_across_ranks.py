@@ -22,6 +22,8 @@ CASES = {
     "+algorithm.loss_options.perception_coef=0.5 backend.max_tokens_per_pack=100",
     "distill": "algorithm=gdpo algorithm.teacher={teacher} eval.num_episodes=3 model.lora.rank=2 "
     "+algorithm.views.start.model=reference +algorithm.views.start.images=vlm_rl.algorithms.papo.mask_patches",
+    "warm_start": "algorithm=grpo trainer.sft_steps=1 trainer.total_steps=3 model.freeze_vision=false",
+    "warm_start_lora": "algorithm=grpo trainer.sft_steps=1 trainer.total_steps=3 model.lora.rank=2",
 }
 LAYOUTS = {
     "one": (1, ""),
@@ -42,7 +44,9 @@ def runs(tiny, tmp_path_factory):
     def metrics(case, layout):
         require(layout != "megatron" or find_spec("megatron"), "install the megatron extra")
         if layout not in done:
-            jobs = Jobs([settings("users", layout, "trainer.total_steps=1")] + [settings(one, layout) for one in CASES])
+            stopped = [settings("users", layout, "trainer.total_steps=1")]
+            stopped += [settings("warm_start", layout, "trainer.total_steps=2")] * (layout != "one")
+            jobs = Jobs(stopped + [settings(one, layout) for one in CASES])
             launch(jobs, replace(jobs[0], nproc=LAYOUTS[layout][0]))
             done.add(layout)
         return without_times(read_metrics(root / f"{case}_{layout}"))
@@ -71,3 +75,10 @@ def test_views_do_not_depend_on_the_layout(runs, case, layout):
     for expected, actual in zip(runs(case, "one"), runs(case, layout), strict=True):
         assert expected[f"{case}/kl"] > 0.01
         assert actual == pytest.approx(expected, rel=2e-3, abs=5e-5)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "megatron"])
+@pytest.mark.parametrize("case", ["warm_start", "warm_start_lora"])
+def test_the_reference_after_a_warm_start_does_not_depend_on_the_layout(runs, case, layout):
+    expected, actual = ([step["loss/kl"] for step in runs(case, one)[1:]] for one in ("one", layout))
+    assert min(expected) > 1e-7 and actual == pytest.approx(expected, rel=1e-2)

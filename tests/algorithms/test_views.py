@@ -1,15 +1,19 @@
 """PAPO and distillation, from the config to the gradient, against plain transformers on one row at a time."""
 
 import json
+import math
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import ImageOps
 
 from tests.helpers import colour_overrides, noise, read_metrics, relative_error, train_colours, write_colours
 from tests.reference import Reference
+from vlm_rl.algorithms.batch import TokenBatch
+from vlm_rl.algorithms.distill import distill
 from vlm_rl.algorithms.papo import mask_patches
 from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.config import compose
@@ -129,6 +133,7 @@ def test_distillation_equals_plain_transformers(tiny, tmp_path, with_reward):
     (folder / "preprocessor_config.json").write_text(json.dumps(config))
     overrides = ["algorithm=grpo", "algorithm.normalizer=token"] if with_reward else ["algorithm=distill"]
     overrides += [f"algorithm.teacher={folder}", "+algorithm.loss_options.teacher_coef=0.7"]
+    overrides += ["algorithm.teacher_top_k=0"]
     metrics, groups, gradients = one_step(tiny("qwen2_vl"), tmp_path, *overrides)
 
     student, teacher = Reference(tiny("qwen2_vl")), Reference(folder)
@@ -139,6 +144,56 @@ def test_distillation_equals_plain_transformers(tiny, tmp_path, with_reward):
     advantages = with_reward * torch.cat(list(map(plain_advantages, groups))) - 0.7 * reverse_kl
     assert 0.1 < metrics["distill/kl"] == pytest.approx(reverse_kl.mean().item(), abs=1e-4)
     assert_same(metrics, gradients, -(advantages * (logprobs - logprobs.detach()).exp()).mean(), student)
+
+
+@pytest.mark.parametrize(("family", "more"), [("qwen2_vl", ["backend.max_tokens_per_pack=60"]), ("llava", [])])
+def test_distillation_over_the_likeliest_tokens_equals_plain_transformers(tiny, tmp_path, family, more):
+    folder = write_tiny_model(family, tmp_path / "teacher", seed=1)
+    more = [*more, f"+algorithm.views.same.images={HERE}.unchanged", "+algorithm.views.same.gradient=true"]
+    metrics, groups, gradients = one_step(
+        tiny(family), tmp_path, "algorithm=distill", f"algorithm.teacher={folder}", *more
+    )
+
+    student, teacher, losses, in_rest = Reference(tiny(family)), Reference(folder), [], []
+    for group in groups:
+        prompt = student.inputs(messages := group.task.row.messages)["input_ids"][0].tolist()
+        for reply in (episode.reply_token_ids for episode in group.episodes):
+            own, theirs = (
+                one.log_softmax(messages, [*prompt, *reply])[len(prompt) - 1 : -1] for one in (student, teacher)
+            )
+            for log_p, log_q, token in zip(own, theirs.detach(), reply, strict=True):
+                top, rest = log_q.argsort(descending=True).tensor_split([32])
+                ratio, log_rest = log_p - log_q, log_p[rest].logsumexp(0)
+                rest_ratio = log_rest - log_q[rest].logsumexp(0)
+                in_rest.append(token in rest)
+                sampled = in_rest[-1] * (ratio[token] - rest_ratio).detach() * (log_p - log_p.detach())[token].exp()
+                losses.append((log_p.exp() * ratio)[top].sum() + log_rest.exp() * rest_ratio + sampled)
+    assert any(in_rest)
+    assert_same(metrics, gradients, torch.stack(losses).mean(), student)
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+def test_the_likeliest_tokens_keep_the_kls_gradient_and_lower_its_noise(foreign):
+    generator = torch.Generator().manual_seed(0)
+    logits, teacher = 2 * torch.randn(2, 12, generator=generator, dtype=torch.float64)
+    log_p, log_q = logits.requires_grad_().log_softmax(0), teacher.log_softmax(0) - float(foreign)
+    top, ids = (one.expand(12, -1) for one in log_q.topk(4))
+    if foreign:  # the teacher's likeliest token is one that the policy lacks
+        top, ids = F.pad(top, (1, 0), value=-math.inf), F.pad(ids, (1, 0))
+
+    def gradients(**likeliest):
+        """One for each token that could be sampled."""
+        zeros = torch.zeros(12)
+        batch = TokenBatch(log_p, zeros, log_p.detach(), None, None, zeros, zeros, 1, {"teacher": log_q}, **likeliest)
+        return torch.stack([torch.autograd.grad(one, logits, retain_graph=True)[0] for one in distill(batch, 0.2)[0]])
+
+    [exact], chances = (
+        torch.autograd.grad(log_p.exp() @ (log_p - log_q), logits, retain_graph=True),
+        log_p.detach().exp(),
+    )
+    sampled, split = gradients(), gradients(top_logprobs=log_p[ids], teacher_top_logprobs=top)
+    assert torch.allclose(chances @ sampled, exact) and torch.allclose(chances @ split, exact)
+    assert chances @ (split - exact).square().sum(1) < 0.5 * chances @ (sampled - exact).square().sum(1)
 
 
 def test_a_view_changes_the_images_of_every_turn(tiny, tmp_path):

@@ -4,7 +4,7 @@ import torch
 from tests.helpers import ask, load_policy, mixed_rows, noise, random_groups, train_on
 from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.backends.fsdp.optimizer import MasterAdamW
-from vlm_rl.backends.optimizer import lr_scale
+from vlm_rl.backends.optimizer import Rates, lr_scale
 from vlm_rl.job.build import build_engine
 from vlm_rl.models.parts import vision_parameters
 from vlm_rl.rollout.engine import Request, SampleRequest
@@ -112,7 +112,7 @@ def test_small_steps_add_up_in_bfloat16(device):
     optimizer = MasterAdamW({"weight": weight}, OptimSettings(lr=5e-7))
     for _ in range(200):  # each is a sixtieth of the gap to the next bfloat16 number
         weight.sum().backward()
-        optimizer.step(1.0)
+        optimizer.step(Rates(5e-7, 0))
     assert optimizer.masters["weight"].tolist() == pytest.approx([0.0078125 - 1e-4] * 4, abs=1e-6)
     assert torch.equal(weight, optimizer.masters["weight"].bfloat16()) and weight[0] < 0.0078125
 

@@ -71,7 +71,7 @@ def evaluation_of(labels, images, replies, **columns):
 def judged(model, baseline):
     with tempfile.TemporaryDirectory() as folder:
         baseline.episodes.write(step_file(Path(folder, "evaluations"), 0, "baseline"), 0)
-        model.compare_with_baseline(Path(folder), baseline.results)
+        model.compare_with(Path(folder), baseline.results)
     return model.results
 
 

@@ -140,7 +140,7 @@ def test_a_resumed_run_leaves_what_an_unbroken_one_does(tmp_path, checkpoint):
     with (broken / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "reward/me')
     with RunLog(broken, 6, checkpoint) as log:
-        assert log.baseline == {"reward": 0.5} and not (broken / "summary.json").exists()
+        assert log.evaluation_of("baseline") == {"reward": 0.5} and not (broken / "summary.json").exists()
         assert pd.read_parquet(broken / "episodes").step.max() == checkpoint
         assert json.loads((broken / "eval.json").read_text())["model"]["reward"] == checkpoint // 2 * 2
         train(log, range(checkpoint + 1, 7))
@@ -158,7 +158,7 @@ def test_without_a_checkpoint_an_old_baseline_is_not_trusted(tmp_path):
     with RunLog(tmp_path, 2, 0) as log:
         record_evaluation(log, 0, "baseline", Evaluation({"reward": 0.5}))
     with RunLog(tmp_path, 2, 0) as log:
-        assert log.baseline is None and not list((tmp_path / "evaluations").iterdir())
+        assert log.evaluation_of("baseline") is None and not list((tmp_path / "evaluations").iterdir())
 
 
 def test_the_run_ends_with_a_before_and_after_table(tmp_path, capsys):

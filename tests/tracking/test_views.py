@@ -18,7 +18,7 @@ from vlm_rl.tracking.files import read_records
 def run(folder, total, finished=0, until=None, **options):
     """As the trainer does it, with a checkpoint and an evaluation every second step."""
     with RunLog(folder, total, finished, **options) as log:
-        if log.baseline is None:
+        if log.evaluation_of("baseline") is None:
             log.log_eval(0, "baseline", {"reward": 0.0})
         for step in range(finished, (until or total) + 1):
             if step > finished:

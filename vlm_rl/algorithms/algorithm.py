@@ -26,7 +26,7 @@ from vlm_rl.algorithms.moments import is_tied, pooled
 from vlm_rl.algorithms.training_rewards import overlong_penalty, training_rewards, worst_finished
 from vlm_rl.models.policy import Bundle
 from vlm_rl.models.scores import Scores
-from vlm_rl.settings.algorithm import REFERENCE, AlgorithmSettings
+from vlm_rl.settings.algorithm import REFERENCE, TEACHER, AlgorithmSettings
 from vlm_rl.types import Episode, Group, Metrics, Rollouts
 from vlm_rl.utils.collectives import all_gather_list, shared_errors
 
@@ -239,10 +239,14 @@ class Algorithm:
             episode_index=episode_index,
             num_episodes=num_episodes,
             views=views if targets.ref_logprobs is None else {**views, REFERENCE: targets.ref_logprobs},
+            top_logprobs=scores.candidates,
+            teacher_top_logprobs=targets.teacher_top_logprobs,
         )
         loss, per_token = self._loss(batch)
         per_token |= {f"views/{name}/log_ratio": logprobs - view for name, view in views.items()}
-        if not self.needs.demonstrations:
+        if self.needs.demonstrations:
+            per_token["loss/sft"] = -logprobs
+        else:
             per_token.setdefault("policy/approx_kl", losses.kl(old_logprobs, logprobs.detach(), "k3"))
         if settings.importance_cap is not None:
             mismatch = losses.ratio_of(old_logprobs, required(targets.sampler_logprobs))
@@ -257,12 +261,15 @@ def _scored_batch(scored: Scored) -> Batch:
     for index, group in enumerate(scored.groups.values()):
         views = {name: Bundle(own[index].prompt, own[index].episodes) for name, own in scored.gradient_views.items()}
         bundles.append(Bundle(group.prompt, group.episodes, views))
+    teacher, logprobs = scored.views.get(TEACHER), {name: one.logprobs for name, one in scored.views.items()}
     targets = Targets(
         sampler_logprobs=sampler_logprobs_of(Batch(bundles).episodes),
         old_logprobs=scored.old.logprobs if scored.old else None,
         old_values=scored.old.values if scored.old else None,
-        ref_logprobs=scored.views.get(REFERENCE),
-        views={name: logprobs for name, logprobs in scored.views.items() if name != REFERENCE},
+        ref_logprobs=logprobs.pop(REFERENCE, None),
+        top_ids=teacher.candidate_ids if teacher else None,
+        teacher_top_logprobs=teacher.candidates if teacher else None,
+        views=logprobs,
     )
     return Batch(bundles, targets)
 

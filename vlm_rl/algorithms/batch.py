@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -29,6 +29,8 @@ class Targets:
     returns: Tensor | None = None
     weights: Tensor | None = None  # each token's share of its mini-batch's loss
     metric_weights: Tensor | None = None  # each token's share of its mini-batch's token means
+    top_ids: Tensor | None = None  # [tokens, k]: the teacher's likeliest tokens
+    teacher_top_logprobs: Tensor | None = None  # its log-probs of them
     views: Mapping[str, Tensor] = field(default_factory=dict)  # the log-probs of the other views that are scored once
 
     def __getitem__(self, tokens: Tensor | slice) -> "Targets":
@@ -81,6 +83,11 @@ class Batch:
 
     def select(self, bundles: Sequence[Bundle]) -> "Batch":
         return Batch(bundles, self.targets[self.tokens_of(bundles)])
+
+    def with_candidates(self, bundle: Bundle) -> Bundle:
+        """The bundle, asking the model for its log-probs of the teacher's likeliest tokens."""
+        ids = self.targets.top_ids
+        return bundle if ids is None else replace(bundle, candidates=ids[self.tokens_of([bundle])])
 
     @cached_property
     def _spans(self) -> dict[int, slice]:
@@ -142,7 +149,7 @@ class Scored:
 
     groups: Mapping[int, Group]  # by slot
     old: Scores | None = None  # None if the algorithm does not need them
-    views: Mapping[str, Tensor] = field(default_factory=dict)  # log-probs
+    views: Mapping[str, Scores] = field(default_factory=dict)
     gradient_views: Mapping[str, Sequence[Group]] = field(default_factory=dict)  # these are scored in each update
     metrics: Metrics = field(default_factory=dict)
 
@@ -160,6 +167,9 @@ class TokenBatch:
     episode_index: Tensor  # from 0
     num_episodes: int
     views: Mapping[str, Tensor]
+    # With `algorithm.teacher_top_k`, [tokens, k]: the log-probs of the teacher's likeliest tokens at each position.
+    top_logprobs: Tensor | None = None  # the policy's, with gradient
+    teacher_top_logprobs: Tensor | None = None  # -inf for a token that the policy cannot sample
 
 
 @dataclass(slots=True)

@@ -2,8 +2,14 @@
 
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from vlm_rl.algorithms.batch import TokenBatch
 from vlm_rl.algorithms.policy_losses import Loss, clip
+
+_LEAST_MASS = 1e-6  # below this, float32 cannot tell what the likeliest tokens leave
+_ROUNDING = 1e-5
 
 
 def distill(
@@ -13,8 +19,25 @@ def distill(
     dual_clip: float | None = None,
     teacher_coef: float = 1.0,
 ) -> Loss:
-    """Subtracts the log-ratio of the policy to the teacher from each token's advantage."""
+    """The KL is exact over the teacher's likeliest tokens. The rest is subtracted from the sampled token's advantage.
+
+    The expected gradient is the same for any number of those tokens, but one sampled token alone is very noisy.
+    """
     log_ratio = batch.old_logprobs - batch.views["teacher"]
-    taught = replace(batch, advantages=batch.advantages - teacher_coef * log_ratio)
+    exact, sampled = _split_kl(batch, log_ratio)
+    taught = replace(batch, advantages=batch.advantages - teacher_coef * sampled)
     loss, metrics = clip(taught, clip_epsilon, clip_epsilon_high, dual_clip)
-    return loss, metrics | {"distill/kl": log_ratio}
+    return loss + teacher_coef * exact, metrics | {"distill/kl": log_ratio}
+
+
+def _split_kl(batch: TokenBatch, log_ratio: Tensor) -> tuple[Tensor, Tensor]:
+    """The KL with all the other tokens counted as one, and a sample of the KL within those other tokens."""
+    if batch.top_logprobs is None or batch.teacher_top_logprobs is None:
+        return torch.zeros_like(log_ratio), log_ratio
+    is_known = batch.teacher_top_logprobs.isfinite()
+    own, theirs = batch.top_logprobs, batch.teacher_top_logprobs.where(is_known, 0)
+    own_rest, their_rest = ((1 - (one.exp() * is_known).sum(1)).clamp(min=_LEAST_MASS) for one in (own, theirs))
+    rest_log_ratio = own_rest.log() - their_rest.log()
+    exact = (own.exp() * (own - theirs) * is_known).sum(1) + own_rest * rest_log_ratio
+    is_in_rest = batch.views["teacher"] < theirs.amin(1) - _ROUNDING
+    return exact, (log_ratio - rest_log_ratio.detach()) * is_in_rest

@@ -18,6 +18,17 @@ def group_mean(rewards: Tensor, group: Group) -> Tensor:
     return torch.zeros_like(rewards) if is_tied(rewards) else rewards - rewards.mean()
 
 
+def maxrl(rewards: Tensor, group: Group) -> Tensor:
+    """Tajwar et al. 2026: each reward less the mean, over the mean, so that a rare success counts for more.
+
+    The paper's rewards are 0 or 1. Negative ones are first raised until the lowest is 0, or the sign could flip.
+    """
+    if is_tied(rewards):
+        return torch.zeros_like(rewards)
+    raised = rewards - rewards.min().clamp(max=0)
+    return raised / raised.mean() - 1
+
+
 def leave_one_out(rewards: Tensor, group: Group) -> Tensor:
     """Each reward less the mean of the others."""
     return torch.zeros_like(rewards) if is_tied(rewards) else rewards - (rewards.sum() - rewards) / (len(rewards) - 1)

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 ADVANTAGES: dict[str, Callable[..., Any]] = {
     "group_norm": estimators.group_norm,
     "group": estimators.group_mean,
+    "maxrl": estimators.maxrl,
     "leave_one_out": estimators.leave_one_out,
     "reinforce_plus_plus": estimators.reinforce_plus_plus,
     "turn_norm": estimators.turn_norm,
@@ -48,7 +49,8 @@ class PolicyLoss:
     def __call__(self, batch: TokenBatch) -> tuple[Tensor, dict[str, Tensor]]:
         """Only a user's loss is checked. If a built-in loss is not finite, the update is skipped."""
         given = _copy_of(batch) if self._is_users else batch
-        inputs = [one for one in (given.logprobs, given.entropy, *given.views.values()) if one.requires_grad]
+        scores = given.logprobs, given.entropy, given.top_logprobs, *given.views.values()
+        inputs = [one for one in scores if one is not None and one.requires_grad]
         result = self._hook(given)
         has_metrics = isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)
         loss, metrics = result if has_metrics else (result, {})

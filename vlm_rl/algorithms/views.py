@@ -1,11 +1,12 @@
 """Views: the same replies after other images, or as another model reads them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from PIL.Image import Image
-from torch import Tensor
 
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.context import Context
@@ -35,10 +36,10 @@ class View:
         with shared_errors():
             return [self._rendered(group, self.family) for group in groups]
 
-    def logprobs(self, groups: Sequence[Group]) -> Tensor:
-        """The log-prob of each sampled token, with the episodes end to end."""
+    def scores(self, groups: Sequence[Group]) -> Scores:
+        """Of each sampled token, with the episodes end to end."""
         assert self.scorer
-        return self.scorer(self.of(groups)).logprobs
+        return self.scorer(self.of(groups))
 
     def _rendered(self, group: Group, family: ModelFamily) -> Group:
         changed: dict[str, Image] = {}  # by the original's digest, so that a group's episodes go on sharing
@@ -90,6 +91,15 @@ def image_changes(views: Mapping[str, ViewSettings]) -> dict[str, Hook]:
             hooks[name] = Hook(f"{key}.images", function, "a PIL image that is not empty", view.options)
             hooks[name].check_signature("image", "rng", options_key=f"{key}.options")
     return hooks
+
+
+def within_vocabulary(scores: Scores, policy: ModelFamily) -> Scores:
+    """A teacher may have further tokens. A candidate that the policy cannot sample gets a probability of 0."""
+    if (ids := scores.candidate_ids) is None or scores.candidates is None:
+        return scores
+    is_foreign = (ids >= policy.chat.vocab_size) | torch.isin(ids, torch.tensor(policy.placeholder_ids))
+    candidates = scores.candidates.masked_fill(is_foreign, -math.inf)
+    return replace(scores, candidates=candidates, candidate_ids=ids.masked_fill(is_foreign, 0))
 
 
 def check_vocabulary(policy: ModelFamily, other: ModelFamily, key: str) -> None:

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import Tensor
 from vlm_rl.algorithms.batch import Batch, Targets
 from vlm_rl.backends.balancing import Placement
 from vlm_rl.backends.micro_batches import by_image, evened, micro_batches, views_apart, with_views
-from vlm_rl.backends.optimizer import lr_scale
+from vlm_rl.backends.optimizer import Rates, learning_rates
 from vlm_rl.errors import UserError
 from vlm_rl.models.parts import is_adapter
 from vlm_rl.models.policy import Bundle, FastPolicy, Policy
@@ -53,7 +54,8 @@ class Backend(ABC):
         self.last_step = 0  # the latest in which the optimiser has begun to step
         self._trained = trained_weights(policy)
         self._start_scale = 0.0
-        # Then the reference is the policy with its adapters switched off.
+        # Then the reference is the policy with its adapters switched off, or with earlier values of them.
+        self._reference_adapters: list[Tensor] = []
         own = [name for name in self._trained if name.startswith("model.")]
         self._adapters_only = all(map(is_adapter, own)) and not policy.continues_adapter
         end = policy.family.end_of_turn_id
@@ -61,7 +63,7 @@ class Backend(ABC):
 
     @torch.no_grad()
     def score(self, groups: Sequence[Group], reference: bool = False) -> Scores:
-        """The scores of every sampled token under the policy, or under the model that the run began with."""
+        """The scores of every sampled token under the policy, or under the KL reference."""
         results: list[tuple[Episode, np.ndarray]] = []
         count = 3 if self.policy.value_head else 2
 
@@ -91,12 +93,20 @@ class Backend(ABC):
             return value * (1 + 0 * value.detach())  # a loss that is not finite spoils the gradient, and is skipped
 
         old_logprobs = _joined(self._pass(batch, loss_of, reference=False).to_owners(first_logprobs))
-        scale, self.last_step = lr_scale(self._settings.optim, step, self._settings.trainer.total_steps), step
-        norm = self._step(scale, critic_only)
+        rates, self.last_step = learning_rates(self._settings, step), step
+        norm = self._step(rates, critic_only)
         self.policy.weights_changed()
         skipped = float(not math.isfinite(norm))
-        metrics = {"grad_norm": norm, "optim/lr": scale * self._settings.optim.lr, "optim/skipped": skipped}
+        metrics = {"grad_norm": norm, "optim/lr": rates.actor, "optim/skipped": skipped}
         return Step(metrics | self._totals(shares), old_logprobs)
+
+    @torch.no_grad()
+    def reset_reference(self) -> None:
+        """The KL reference becomes the policy as it is now. Until then it is the model that the run began with."""
+        if self._adapters_only:
+            self._reference_adapters = [weight.clone() for weight in self._local_weights()]
+        else:
+            self._copy_to_reference()
 
     def weight_growth(self) -> float:
         """The trained weights' root mean square, as a multiple of what it was in the model that the run began with."""
@@ -110,14 +120,14 @@ class Backend(ABC):
         write_shards(self._moments(), folder, OPTIMIZER_FILE)
 
     @torch.no_grad()
-    def load(self, folder: Path) -> None:
+    def load(self, folder: Path, with_optimizer: bool = True) -> None:
         """Resume from what `save` wrote, under any backend and layout."""
         self._note_start()
         weights = read_shards(folder, WEIGHTS_FILE)
         for name, weight in self._trained.items():
             if name not in weights or weights[name].shape != weight.shape:
                 raise UserError(f"{folder} did not train this model's {name}: resume with the settings it had")
-        self._restore(weights, read_shards(folder, OPTIMIZER_FILE))
+        self._restore(weights, read_shards(folder, OPTIMIZER_FILE) if with_optimizer else {})
         self.policy.weights_changed()
 
     @abstractmethod
@@ -132,8 +142,16 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def _step(self, lr_scale: float, critic_only: bool) -> float:
+    def _step(self, rates: Rates, critic_only: bool) -> float:
         """Clip, step and clear the gradients. Returns their norm; if it is not finite, nothing has changed."""
+
+    @abstractmethod
+    def _local_weights(self) -> list[Tensor]:
+        """This rank's parts of the trained weights, as a forward pass reads them."""
+
+    @abstractmethod
+    def _copy_to_reference(self) -> None:
+        """Give the reference's own model the trained weights' present values."""
 
     @abstractmethod
     def _masters(self) -> NamedShards:
@@ -163,7 +181,7 @@ class Backend(ABC):
         count = collectives.all_reduce_max(len(batches))
         batches = evened(batches, count, max_tokens) if replicas > 1 else batches
         errors: list[Exception] = []
-        passes = list(map(with_views, batches))
+        passes = [with_views(list(map(placement.batch.with_candidates, batch))) for batch in batches]
         own_part = {id(whole): batch for whole, batch in zip(passes, batches, strict=True)}
 
         def consume_or_idle(whole: list[Bundle], scores: Scores) -> Tensor:
@@ -177,11 +195,26 @@ class Backend(ABC):
                     errors.append(error)
             return 0 * scores.logprobs.sum()
 
-        self._run(passes + [self._filler] * (count - len(batches)), consume_or_idle, reference)
+        swaps = reference and bool(self._reference_adapters)
+        with self._with_reference_adapters() if swaps else nullcontext():
+            self._run(passes + [self._filler] * (count - len(batches)), consume_or_idle, reference and not swaps)
         with collectives.shared_errors():
             for error in errors:
                 raise error
         return placement
+
+    @contextmanager
+    def _with_reference_adapters(self) -> Iterator[None]:
+        def put(values: list[Tensor]) -> None:
+            torch._foreach_copy_(self._local_weights(), values)
+            self.policy.weights_changed()
+
+        present = [weight.clone() for weight in self._local_weights()]
+        put(self._reference_adapters)
+        try:
+            yield
+        finally:
+            put(present)
 
     def _totals(self, shares: Sequence[Mapping[str, Tensor]]) -> Metrics:
         """Sums over the micro-batches of all replicas. Ranks of one replica have the same values, which count once."""

@@ -17,15 +17,21 @@ class FrozenModel:
     policy: Policy
     max_tokens_per_pack: int
     temperature: float
+    top_k: int = 0  # also score this many of its likeliest tokens at each position
 
     @torch.no_grad()
     def score(self, groups: Sequence[Group]) -> Scores:
         """Every rank calls it, with its own groups."""
         logprobs, entropy = [torch.zeros(0)], [torch.zeros(0)]
+        top, ids = [torch.zeros(0, self.top_k)], [torch.zeros(0, self.top_k, dtype=torch.long)]
         with shared_errors():
             bundles = [Bundle(group.prompt, group.episodes) for group in groups]
             for batch in micro_batches(bundles, self.max_tokens_per_pack):
-                scores = self.policy(batch, self.temperature)
+                scores = self.policy(batch, self.temperature, self.top_k)
                 logprobs.append(scores.logprobs.cpu())
                 entropy.append(scores.entropy.cpu())
-        return Scores(torch.cat(logprobs), torch.cat(entropy))
+                if scores.candidates is not None and scores.candidate_ids is not None:
+                    top.append(scores.candidates.cpu())
+                    ids.append(scores.candidate_ids.cpu())
+        candidates = (torch.cat(top), torch.cat(ids)) if self.top_k else (None, None)
+        return Scores(torch.cat(logprobs), torch.cat(entropy), None, *candidates)

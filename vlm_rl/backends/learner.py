@@ -38,7 +38,7 @@ class Learner:
         return Scored(
             by_slot,
             old=self.backend.score(groups) if self.algorithm.needs.old_logprobs else None,
-            views={view.name: view.logprobs(groups) for view in self.views if view.scorer},
+            views={view.name: view.scores(groups) for view in self.views if view.scorer},
             gradient_views={view.name: view.of(groups) for view in self.views if not view.scorer},
             metrics=self._parity_of(probes) if all_reduce_max(len(probes)) else {},
         )

@@ -70,8 +70,8 @@ def views_apart(scores: Scores, batch: Sequence[Bundle]) -> Scores:
     if not (names := list(batch[0].views)):
         return scores
     own, *others = scores.logprobs.chunk(1 + len(names))
-    values = None if scores.values is None else scores.values[: len(own)]
-    return Scores(own, scores.entropy[: len(own)], values, dict(zip(names, others, strict=True)))
+    values, candidates = (None if one is None else one[: len(own)] for one in (scores.values, scores.candidates))
+    return Scores(own, scores.entropy[: len(own)], values, candidates, views=dict(zip(names, others, strict=True)))
 
 
 def _split(bundle: Bundle, max_tokens: int) -> Iterator[tuple[Bundle, int]]:

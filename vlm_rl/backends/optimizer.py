@@ -2,12 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vlm_rl.settings import OptimSettings
+from vlm_rl.settings import OptimSettings, Settings
+
+
+class Rates(NamedTuple):
+    actor: float
+    critic: float
 
 
 def build_adamw(actor: Iterable[Tensor], critic: Iterable[Tensor], settings: OptimSettings) -> torch.optim.AdamW:
@@ -22,7 +27,7 @@ def build_adamw(actor: Iterable[Tensor], critic: Iterable[Tensor], settings: Opt
 def prepare_step(
     groups: Sequence[dict[str, Any]],
     settings: OptimSettings,
-    scale: float,
+    rates: Rates,
     critic_only: bool,
     norm_of: Callable[[list[Tensor]], Tensor | float],
 ) -> float:
@@ -31,7 +36,7 @@ def prepare_step(
     `norm_of` takes this rank's gradients, and gives the norm over all ranks. If that is not finite, take no step.
     """
     for group in groups:
-        group["lr"] = scale * (settings.critic_lr if group["is_critic"] else settings.lr)
+        group["lr"] = rates.critic if group["is_critic"] else rates.actor
         if critic_only and not group["is_critic"]:
             for weight in group["params"]:
                 weight.grad = None
@@ -40,6 +45,14 @@ def prepare_step(
     if gradients and settings.max_grad_norm < norm < math.inf:
         torch._foreach_mul_(gradients, settings.max_grad_norm / norm)
     return norm
+
+
+def learning_rates(settings: Settings, step: int) -> Rates:
+    """At `step`, counted from 1."""
+    optim, scale = settings.optim, lr_scale(settings.optim, step, settings.trainer.total_steps)
+    is_supervised = step <= settings.trainer.sft_steps or settings.algorithm.name == "sft"
+    actor = optim.sft_lr if is_supervised and optim.sft_lr is not None else optim.lr
+    return Rates(scale * actor, scale * optim.critic_lr)
 
 
 def lr_scale(settings: OptimSettings, step: int, total_steps: int) -> float:

@@ -1,6 +1,7 @@
 """Find problems before training: python -m vlm_rl.check +recipe=NAME [overrides]
 
 +check.gpu_memory_gb=24 plans for GPUs of that size, on any machine. +check.step=true takes one real step.
++check.signal=true samples replies, and says whether RL has anything to learn from.
 """
 
 import logging
@@ -19,6 +20,8 @@ def check(settings: Settings) -> None:
     """Print a report on the data and the memory. Raise `UserError` if training would fail or could learn nothing."""
     settings = without_synthetic_val(settings)
     validate_training(settings)
+    if settings.check.signal_rows and not settings.check.signal:
+        raise UserError("check.signal_rows would be ignored: add +check.signal=true, or remove it")
     ranks = count_ranks(settings)
     settings.backend.check_ranks(ranks)
     try:
@@ -31,7 +34,7 @@ def check(settings: Settings) -> None:
 
     tasks = Tasks(settings)
     datasets = []
-    if settings.data.train or settings.check.step or not settings.check.gpu_memory_gb:
+    if settings.data.train or settings.check.step or settings.check.signal or not settings.check.gpu_memory_gb:
         with_val = settings.eval.num_episodes or (settings.data.val and SYNTHETIC_SCHEME not in str(settings.data.val))
         datasets = [tasks.open(split) for split in (("train", "val") if with_val else ("train",))]
         datasets += tasks.val_sets.values()
@@ -49,7 +52,7 @@ def check(settings: Settings) -> None:
         from vlm_rl.backends.megatron import check_model
 
         check_model(loader.family, settings)
-    _, views, _ = load_hooks(here, loader, len(tasks.envs) > 1)
+    algorithm, views, _ = load_hooks(here, loader, len(tasks.envs) > 1)
     faults, surveys = [], []
     for dataset in datasets:
         surveys.append(survey := Survey(settings, tasks, dataset, loader))
@@ -59,7 +62,7 @@ def check(settings: Settings) -> None:
     if faults:
         raise BadRow("\n".join(faults))
     longest = [task for survey in surveys for task in survey.longest_tasks()]
-    episode = longest_episode(settings, loader.family, tasks.envs, longest, sum(map(len, datasets)))
+    episode = longest_episode(settings, loader.family, tasks.all_envs, longest, sum(map(len, datasets)))
     report_memory(settings, loader, episode, ranks, views.models.values())
     if settings.check.step:
         from vlm_rl.check.step import try_worst_step
@@ -67,4 +70,9 @@ def check(settings: Settings) -> None:
         # An evaluation batch has as many rows as a training batch has replies.
         rows = surveys[0].longest_rows(settings.trainer.groups_per_batch * settings.algorithm.group_size)
         print(try_worst_step(settings, rows), flush=True)
+    if settings.check.signal:
+        from vlm_rl.check.signal import describe_signal, sample_groups
+
+        groups = sample_groups(here, tasks, datasets[0], algorithm)
+        print(f"\n{describe_signal(groups, settings.trainer.sft_steps)}\n")
     print("The config and the data are ready to train." if datasets else "Set data.train to check your data too.")

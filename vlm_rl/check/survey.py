@@ -31,10 +31,10 @@ _PARTICULARS = re.compile(r"""^.*? row \d+: |'[^']*'|"[^"]*"|\d+""")
 
 class Survey:
     def __init__(self, settings: Settings, tasks: Tasks, dataset: Dataset, loader: ModelLoader) -> None:
-        self._settings, self._dataset, self._envs, self._family = settings, dataset, tasks.envs, loader.family
+        self._settings, self._dataset, self._envs, self._family = settings, dataset, tasks.all_envs, loader.family
         self._training = dataset.key == "data.train"
         self._check = task_check(tasks, loader, self._training)
-        self._router = Router(dataset, tasks.routes, allow_empty=not self._training)
+        self._router = Router(dataset, tasks.routes_of(dataset), allow_empty=not self._training)
         if self._training:
             check_stages(settings, DataSampler(dataset, tasks.routes, settings.data, settings.seed, self._check))
             check_states(settings, tasks, dataset)

@@ -28,7 +28,7 @@ def former_best_step(run: Path) -> int | None:
     """Return the best step under the previous scoring, until a model has been evaluated under the current one."""
     if any(entry["name"] == "model" for entry in _current_evaluations(run)):
         return None
-    models = [entry for entry in read_records(run / "evaluations.jsonl") if entry["name"] == "model"]
+    models = [entry for entry in read_records(run / "evaluations.jsonl") if entry["name"] != "baseline"]
     last = comparable(models, models[-1].get("scoring")) if models else []
     return _highest(_validation_rewards(last, checkpoints_in(run)))
 
@@ -64,7 +64,7 @@ def _current_evaluations(run: Path) -> list[Record]:
 
 def _validation_rewards(evaluations: Iterable[Record], steps: Collection[int]) -> dict[int, float]:
     """Skip an evaluation in which most episodes failed, because the mean of the rest is not reliable."""
-    results = {one["step"]: one["results"] for one in evaluations if one["name"] == "model" and one["step"] in steps}
+    results = {one["step"]: one["results"] for one in evaluations if one["step"] in steps}
     return {
         step: score
         for step, own in results.items()

@@ -1,5 +1,6 @@
-"""Prunes checkpoints. A run keeps the last few, the best one, and the weights that it started from."""
+"""Prunes checkpoints. A run keeps the last few, the best, the end of its warm start, and its starting weights."""
 
+import json
 import logging
 import os
 import shutil
@@ -8,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from vlm_rl.checkpoint.best import steps_worth_keeping
-from vlm_rl.models.trained import BEST, DESCRIPTION_FILE, checkpoints_in
+from vlm_rl.models.trained import BEST, DESCRIPTION_FILE, STATE_FILE, checkpoints_in
 from vlm_rl.settings import TrainerSettings
 from vlm_rl.utils.disk import sync
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 _DEFAULT_KEEP = TrainerSettings().keep_checkpoints
 _PIN_FILE = "pinned"
 _START_FOLDER = "starting_weights"
+WARM_START_FOLDER = "warm_start_weights"
 _ORIGIN_FILE = "origin.txt"
 
 
@@ -25,7 +27,8 @@ def prune(run: Path, keep: int) -> None:
     steps = list(folders)
     if len(steps) <= keep:
         return
-    for step in set(steps[:-keep]) - steps_worth_keeping(run):
+    warm_start = json.loads((folders[steps[-1]] / STATE_FILE).read_bytes()).get("warm_start", {}).get("last_step")
+    for step in set(steps[:-keep]) - steps_worth_keeping(run) - {warm_start}:
         if keep != _DEFAULT_KEEP or not (folders[step] / _PIN_FILE).exists():
             _remove(folders[step])
 
@@ -58,15 +61,15 @@ def _remove(folder: Path) -> None:
     shutil.rmtree(folder.rename(trash))  # renamed first, so that a kill leaves no partly deleted checkpoint
 
 
-def keep_start(run: Path, checkpoint: Path) -> None:
-    """Copy the starting weights. Their own run may prune them, but resuming needs them as the reference model."""
-    kept, partial = run / _START_FOLDER, run / f".{_START_FOLDER}"
+def keep_weights(run: Path, checkpoint: Path, name: str = _START_FOLDER) -> None:
+    """Copy another run's weights. That run may prune them, but resuming needs them as the reference model."""
+    kept, partial = run / name, run / f".{name}"
     if checkpoint.resolve() == kept.resolve():
         return
     for stale in (kept, partial):
         shutil.rmtree(stale, ignore_errors=True)
     try:
-        partial.mkdir()
+        partial.mkdir(parents=True)
         for path in checkpoint.glob("weights*.safetensors"):
             _link_or_copy(path, partial / path.name)
         shutil.copyfile(checkpoint / DESCRIPTION_FILE, partial / DESCRIPTION_FILE)

@@ -14,7 +14,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from vlm_rl.checkpoint.best import best_step, former_best_step, link_best
-from vlm_rl.checkpoint.pruning import adopt, may_have_named, prune, remove_diverged
+from vlm_rl.checkpoint.pruning import WARM_START_FOLDER, adopt, keep_weights, may_have_named, prune, remove_diverged
 from vlm_rl.errors import SaveFailed, UserError
 from vlm_rl.models.shards import shard_paths
 from vlm_rl.models.trained import (
@@ -33,7 +33,7 @@ from vlm_rl.utils.disk import checksum, sync
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3  # 2: checksums, and a tensor file for each rank. 3: callbacks' states
+FORMAT_VERSION = 4  # 2: checksums, and a tensor file for each rank. 3: callbacks' states. 4: the warm start's end
 _PARSE_ERRORS = (ValueError, KeyError, TypeError, SafetensorError)
 
 
@@ -205,6 +205,20 @@ class Checkpoints:
                     f"or start a new run from these weights with model.path={folder} and another output_dir."
                 )
         return state
+
+    def warm_start_weights(self, resumed: Path, step: int, is_needed: bool) -> Path | None:
+        """Find the weights at the end of the warm start, beside `resumed`. A branch takes its own copy."""
+        origin = resumed.resolve().parent.parent
+        checkpoint, copy = origin / "checkpoints" / f"step_{step}", origin / WARM_START_FOLDER
+        found = checkpoint if _is_complete(checkpoint) else copy if collectives.broadcast(copy.is_dir()) else None
+        if found and not self._is_own(resumed):
+            _on_first_rank(self._run, lambda: keep_weights(self._run, found, WARM_START_FOLDER))
+        if is_needed and not found:
+            raise UserError(
+                f"cannot resume {resumed}: its KL reference is {checkpoint}, the end of the warm start, which is "
+                "missing or damaged. Restore it, or set algorithm.kl_coef=0."
+            )
+        return found
 
     def _from_first_rank(self, find: Callable[[], int | None]) -> int | None:
         """Only rank 0 writes the logs, so only rank 0 is sure to see all of them."""

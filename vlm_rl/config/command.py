@@ -9,7 +9,7 @@ import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import asdict, replace
 from functools import cache
@@ -105,6 +105,8 @@ def to_settings(config: DictConfig) -> Settings:
     values.pop("hydra", None)
     if isinstance(values.get("recipe"), dict):
         raise UserError("a recipe in a folder named recipe/ must start with the line: # @package _global_")
+    if isinstance(envs := values.get("eval", {}).get("envs"), dict):
+        envs |= {name: _env_option(name, env) for name, env in envs.items() if isinstance(env, str)}
     with _explained_errors():
         resolved = OmegaConf.to_container(OmegaConf.merge(_schema(), values), resolve=True, throw_on_missing=True)
     for key, value in leaves(values).items():
@@ -112,6 +114,15 @@ def to_settings(config: DictConfig) -> Settings:
             raise UserError(f"{key} holds {HIDDEN} where a secret was: give its value, as in '${{oc.env:VARIABLE}}'")
     validate(settings := validated(Settings, resolved))
     return settings
+
+
+def _env_option(set_name: str, option: str) -> Any:
+    """What `env=OPTION` would give. A launcher's job may run where Hydra is not set up."""
+    is_set_up = GlobalHydra.instance().is_initialized()
+    with nullcontext() if is_set_up else hydra.initialize_config_dir(_CONF, version_base="1.3"):
+        if option not in (known := GlobalHydra.instance().config_loader().get_group_options("env")):
+            raise UserError(f"eval.envs.{set_name}={option} is not an env: choose one of {', '.join(known)}")
+        return OmegaConf.to_container(hydra.compose(f"env/{option}").env, resolve=False)
 
 
 def _as_chosen(settings: Settings, overrides: Sequence[str], in_files: Choices) -> Settings:

@@ -35,6 +35,8 @@ def stored_values(folder: Path) -> dict[str, Any]:
     try:
         stored = yaml.safe_load(path.read_bytes())
         stored["eval"].setdefault("seed", stored["seed"] or None)  # before it had a key, `seed` chose the rows
+        if stored["algorithm"].get("teacher") or "teacher" in stored["algorithm"].get("views", {}):
+            stored["algorithm"].setdefault("teacher_top_k", 0)
         return _in_schema(stored, Settings())
     except (yaml.YAMLError, AttributeError, KeyError, TypeError):
         raise UserError(f"{path} is damaged: restore it, or remove it to resume with this command's settings") from None

@@ -3,6 +3,7 @@
 import logging
 import math
 
+from vlm_rl.config.choices import choices_of
 from vlm_rl.errors import refuse_any
 from vlm_rl.settings import LoraSettings, OptimSettings, Settings
 
@@ -73,6 +74,12 @@ def validate(settings: Settings) -> None:
         ),
         ("" in settings.sampling.stop, "sampling.stop holds an empty string, which would end every reply: remove it"),
     )
+    for name, env in settings.eval.envs.items():
+        key = f"eval.envs.{name}"
+        refuse_any(
+            (name not in settings.data.val_sets, f"{key} has no rows to score: add +data.val_sets.{name}=SOURCE"),
+            (not isinstance(env, dict) or "mix" in env, f"{key} must be one env, as in +{key}=vqa"),
+        )
 
 
 def validate_training(settings: Settings) -> None:
@@ -80,6 +87,12 @@ def validate_training(settings: Settings) -> None:
         (
             settings.rollout.max_staleness > 0 and settings.algorithm.name == "sft",
             "algorithm=sft samples nothing, so there is nothing to overlap: set rollout.max_staleness=0",
+        ),
+        (
+            settings.optim.sft_lr is not None
+            and not (settings.trainer.sft_steps or settings.algorithm.name == "sft")
+            and choices_of(settings).covers("optim.sft_lr"),
+            "optim.sft_lr would be ignored, because no step is supervised: set trainer.sft_steps, or remove it",
         ),
         (settings.sampling.temperature == 0, "sampling.temperature=0 explores nothing: train with a value above 0"),
         (

@@ -43,8 +43,25 @@ class Evaluation:
         answers = answers_of(self.episodes.read(labels.COLUMNS))
         return label_metrics(answers, self.clusters) if answers else {}
 
-    def compare_with_baseline(self, folder: Path, baseline: Record, stored_as: str = "baseline") -> None:
-        """Add the paired gain, its controls and what got worse. The baseline's episodes are read from the folder."""
+    def compare_with(self, folder: Path, baseline: Record, warm_start: Record | None = None, suffix: str = "") -> None:
+        """Add the paired gains and the verdict. The earlier episodes are read from the folder.
+
+        `suffix` is that of a further validation set's files.
+        """
+        self._compare_with_baseline(folder, f"baseline{suffix}")
+        if warm_start:
+            before = _stored(folder, f"warm_start{suffix}", warm_start["supervised_steps"])
+            before = renumbered(before, same_rows(before, list(self.episodes.read(ROW_COLUMNS))))
+            gain = minus(self.row_scores(), row_scores(before))
+            self.results["differences"] |= differences(self.clusters, warm_start=gain)
+        for name in self.others.keys() & baseline.get("val_sets", {}).keys():
+            after_warm_start = warm_start and warm_start["val_sets"][name] | _step_counts(warm_start)
+            self.others[name].results |= _step_counts(self.results)
+            self.others[name].compare_with(folder, baseline["val_sets"][name], after_warm_start, f"_set_{name}")
+        self.results["verdict"] = verdict(self.results, baseline, warm_start)
+
+    def _compare_with_baseline(self, folder: Path, stored_as: str) -> None:
+        """The paired gain, its controls and what got worse."""
         own, before = list(self.episodes.read(_COMPARED)), _stored(folder, stored_as)
         numbers = same_rows(before, own)  # a resumed run may have other data
         before, shared = renumbered(before, numbers), set(numbers.values())
@@ -60,9 +77,6 @@ class Evaluation:
         answers = answers_of(own), answers_of(before)
         self._add_label_controls(*answers)
         self.results["regressions"] = regressions.regressions(own, before, answers, self.clusters)
-        self.results["verdict"] = verdict(self.results, baseline)
-        for name in self.others.keys() & baseline.get("val_sets", {}).keys():
-            self.others[name].compare_with_baseline(folder, baseline["val_sets"][name], f"baseline_set_{name}")
 
     def _add_label_controls(self, model: Sequence[Answer], baseline: Sequence[Answer]) -> None:
         rows = {answer.row for answer in model} & {answer.row for answer in baseline}
@@ -86,5 +100,9 @@ class Evaluation:
         self.results["differences"] |= {name: {"accuracy": gap} for name, gap in gaps.items()}
 
 
-def _stored(folder: Path, name: str) -> list[Record]:
-    return read_step(step_file(folder / "evaluations", 0, name), _COMPARED)
+def _step_counts(results: Record) -> Record:
+    return {key: results[key] for key in ("supervised_steps", "rl_steps") if key in results}
+
+
+def _stored(folder: Path, name: str, step: int = 0) -> list[Record]:
+    return read_step(step_file(folder / "evaluations", step, name), _COMPARED)

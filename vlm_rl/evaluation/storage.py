@@ -16,12 +16,13 @@ from vlm_rl.utils.collectives import shared_errors
 
 
 def record_evaluation(log: Log, step: int, name: str, evaluation: Evaluation) -> None:
-    """An evaluation during training, named "baseline" or "model". Every rank calls this."""
+    """An evaluation during training, named "baseline", "warm_start" or "model". Every rank calls this."""
     with shared_errors():
         if log.folder:
             write_episodes(log.folder, step, name, evaluation)
-            if name == "model" and log.baseline is not None:
-                evaluation.compare_with_baseline(log.folder, log.baseline)
+            if name != "baseline" and (baseline := log.evaluation_of("baseline")) is not None:
+                warm_start = log.evaluation_of("warm_start") if evaluation.results.get("rl_steps") else None
+                evaluation.compare_with(log.folder, baseline, warm_start)
         log.log_eval(step, name, evaluation.results)
 
 
@@ -72,7 +73,7 @@ def write_evaluation(folder: Path, model: Evaluation, baseline: Evaluation | Non
     if baseline:
         results["baseline"] = baseline.results
         write_episodes(folder, 0, "baseline", baseline)
-        model.compare_with_baseline(folder, baseline.results)
+        model.compare_with(folder, baseline.results)
     write_episodes(folder, 0, "model", model, step_file(folder / "episodes", 0))
     write_json(folder / "eval.json", results)
     print(results_table(results, {"baseline": "baseline", "model": "model"}))

@@ -13,17 +13,18 @@ REGRESSIONS_SHOWN = 8
 _Finding = tuple[str, str, str]  # check, level, text
 
 
-def verdict(results: Record, baseline: Record | None = None) -> list[Record]:
-    seeing = list(_seeing(results))
-    of_reward = [*_gain(results, baseline), *seeing, *_images(results, seeing), *_frames(results)]
+def verdict(results: Record, baseline: Record | None = None, warm_start: Record | None = None) -> list[Record]:
+    seeing, gains = list(_seeing(results)), [*_gain(results, baseline), *_rl_gain(results, warm_start)]
+    of_reward = [*gains, *seeing, *_images(results, seeing), *_frames(results)]
     of_reward += _constant_answer(results)
     if "judged_by" in results:
         text = "No reward part with a weight applies to evaluation, so only accuracy is compared, if it is logged."
-        of_reward = [("gain", "info", text), *_gain(results, baseline), *seeing]
+        of_reward = [("gain", "info", text), *gains, *seeing]
     findings = [
         *_training_rows(results),
         *_teacher(results, baseline),
         *([] if f"reward/{NO_REWARD}" in results else of_reward),
+        *_other_sets(results, baseline),
         *_regressions(results),
         *_faults(results),
     ]
@@ -58,16 +59,46 @@ def _gain(results: Record, baseline: Record | None) -> Iterator[_Finding]:
     if not gaps:
         yield "gain", "info", "The model and the baseline have no scored row in common, so they are not compared."
         return
-    # Reward can rise on format or partial credit while accuracy stands still.
+    has_both = results.get("supervised_steps") and results["rl_steps"]
+    for level, metric, change in _changes(results, baseline, gaps, " over the warm start and RL" if has_both else ""):
+        yield "gain", level, f"{metric.title()} {change}."
+
+
+def _rl_gain(results: Record, warm_start: Record | None) -> Iterator[_Finding]:
+    if not results.get("supervised_steps"):
+        return
+    if not (steps := results["rl_steps"]):
+        yield "rl_gain", "info", "The run has taken no RL step, so any gain comes from supervised training."
+    elif not warm_start or not (gaps := results["differences"].get("warm_start")):
+        yield "rl_gain", "info", "The warm start was not evaluated on these rows, so what RL added is not known."
+    else:
+        for level, metric, change in _changes(results, warm_start, gaps):
+            yield (
+                "rl_gain",
+                level,
+                f"In the {steps} RL step{'s' * (steps > 1)} after the warm start, {metric} {change}.",
+            )
+
+
+def _other_sets(results: Record, baseline: Record | None) -> Iterator[_Finding]:
+    for name, own in results.get("val_sets", {}).items():
+        if baseline and (gaps := own.get("differences", {}).get("baseline")) and f"reward/{NO_REWARD}" not in own:
+            for level, metric, change in _changes(own, baseline["val_sets"][name], gaps):
+                is_news = level != "warning" and not own.get("training_rows")
+                yield "val_set", level if is_news else "info", f"On {name}, {metric} {change}."
+
+
+def _changes(results: Record, before: Record, gaps: Record, when: str = "") -> Iterator[tuple[str, str, str]]:
+    """The level, the metric, and how it changed. Reward can rise on partial credit while accuracy stands still."""
     metrics = ["reward"] + ["accuracy"] * (gaps.get("accuracy", gaps["reward"]) != gaps["reward"])
     for metric in gaps.keys() & {results["judged_by"]} if "judged_by" in results else metrics:
-        gap, change = gaps[metric], f"from {baseline[metric]:.3f} to {results[metric]:.3f}"
+        gap, change = gaps[metric], f"from {before[metric]:.3f} to {results[metric]:.3f}{when}"
         if _is_above(gap):
-            yield "gain", "good", f"{metric.title()} rose {change}, which is more than noise {_evidence(gap)}."
+            yield "good", metric, f"rose {change}, which is more than noise {_evidence(gap)}"
         elif gap["p_value"] < SIGNIFICANCE:
-            yield "gain", "bad", f"{metric.title()} fell {change}, which is more than noise {_evidence(gap)}."
+            yield "bad", metric, f"fell {change}, which is more than noise {_evidence(gap)}"
         else:
-            yield "gain", "warning", f"{metric.title()} went {change}, which is within noise {_evidence(gap)}."
+            yield "warning", metric, f"went {change}, which is within noise {_evidence(gap)}"
 
 
 def _seeing(results: Record) -> Iterator[_Finding]:

@@ -53,6 +53,7 @@ from vlm_rl.types import Group, Row, Stage, Task
 from vlm_rl.utils.collectives import rank, shared_errors, world_size
 from vlm_rl.utils.seeds import derive_seed
 from vlm_rl.utils.signals import check_for_interrupt
+from vlm_rl.warm_start import WarmStart
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +125,7 @@ def build_backend(loader: ModelLoader, settings: Settings, needs: Needs) -> Back
 def task_check(tasks: Tasks, loader: ModelLoader, training: bool = False) -> TaskCheck:
     """From here on, videos are sampled and boxes written as this model wants them."""
     tasks.videos.settings, tasks.videos.plan = loader.source.input.video, loader.family.plan_video
-    introduce(tasks.envs.values(), loader.family)
+    introduce(tasks.all_envs.values(), loader.family)
     return tasks.check(loader.family.lay_out_prompt, loader.family.context_length, training)
 
 
@@ -134,8 +135,8 @@ def checked_data_sampler(settings: Settings, tasks: Tasks, dataset: Dataset, loa
         server.check_family(loader.family, dataset.has_video)
     training = dataset.key == "data.train"
     data = settings.data if training else replace(settings.data, balance_by=None)
-    router = Router(dataset, tasks.routes, allow_empty=not training)
-    routes = [route for route in tasks.routes if len(router.route_rows(route.env))]
+    router = Router(dataset, tasks.routes_of(dataset), allow_empty=not training)
+    routes = [route for route in router.routes if len(router.route_rows(route.env))]
     sampler = DataSampler(dataset, routes, data, settings.seed, task_check(tasks, loader, training))
     sampler.check_sample()
     if training:
@@ -166,7 +167,10 @@ def check_states(settings: Settings, tasks: Tasks, dataset: Dataset) -> None:
 def build_evaluator(tasks: Tasks, val: Dataset, loader: ModelLoader, batch_rows: int = 0) -> Evaluator:
     of = partial(tasks.evaluator, check=task_check(tasks, loader), batch_rows=batch_rows)
     evaluator = of(val)
-    evaluator.others = {name: evaluator if one.name == val.name else of(one) for name, one in tasks.val_sets.items()}
+    evaluator.others = {
+        name: evaluator if one.name == val.name and tasks.routes_of(one) == tasks.routes else of(one)
+        for name, one in tasks.val_sets.items()
+    }
     return evaluator
 
 
@@ -174,8 +178,8 @@ def build_evaluate(
     settings: Settings, tasks: Tasks, evaluator: Evaluator, policy: Policy, engine: Engine, teacher: View | None = None
 ) -> Evaluate:
     sampling = replace(settings.sampling, temperature=settings.eval.temperature, top_k=0, top_p=1.0)
-    rollout = Rollout(tasks.envs, policy.family, engine, sampling)
-    exploring = Rollout(tasks.envs, policy.family, engine, replace(sampling, temperature=settings.sampling.temperature))
+    rollout = Rollout(envs := tasks.all_envs, policy.family, engine, sampling)
+    exploring = Rollout(envs, policy.family, engine, replace(sampling, temperature=settings.sampling.temperature))
 
     def evaluate(with_control: bool) -> Evaluation:
         def roll_out(batch: list[Task], group_size: int = 1) -> list[Group]:
@@ -184,7 +188,7 @@ def build_evaluate(
             if teacher is None:
                 return groups
             samples = exploring.run(batch, settings.algorithm.group_size)
-            return with_kl(groups, samples, teacher.logprobs(samples))
+            return with_kl(groups, samples, teacher.scores(samples).logprobs)
 
         return evaluator.run(roll_out, with_control and settings.eval.shuffled_images)
 
@@ -237,12 +241,13 @@ def build_trainer(
     engine = open_engine(backend.policy, loader, settings)
     rollout = Rollout(tasks.envs, loader.family, engine, settings.sampling)
     size, overlap = settings.trainer.groups_per_batch, settings.rollout.max_staleness
+    supervised = Algorithm(AlgorithmSettings(name="sft"), settings.sampling.max_new_tokens)
     trainer = Trainer(
         settings=settings.trainer,
         seed=settings.seed,
         collector=Collector(sampler, Curriculum(settings.curriculum), rollout, size, overlap),
         algorithm=algorithm,
-        warm_start=Algorithm(AlgorithmSettings(name="sft"), settings.sampling.max_new_tokens),
+        warm_start=WarmStart(supervised, 0 if algorithm.needs.demonstrations else settings.trainer.sft_steps),
         backend=backend,
         guards=Guards(settings.trainer, loader.dtype),
         checkpoints=checkpoints,

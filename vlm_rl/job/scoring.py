@@ -32,7 +32,7 @@ def scoring_record(settings: Settings, tasks: Tasks, sets: Iterable[Dataset], so
     record = leaves({"model": source}, skip=_NOT_OF_THE_INPUT)
     for section, skipped in _CHANGE_NO_SCORE.items():
         record |= leaves({section: values[section]}, skip=skipped)
-    record |= {"env.code": code_digest(settings.env), "eval.seed": settings.eval.seed or 0}
+    record |= {"env.code": code_digest(settings.env, settings.eval.envs), "eval.seed": settings.eval.seed or 0}
     for key, value in list(record.items()):  # such as a prompt template, or a reward's rubric
         if isinstance(value, str) and os.path.isfile(path := os.path.expanduser(value)):
             record[key] = f"{checksum(Path(path)):08x}"

@@ -40,7 +40,7 @@ _LONGEST_TOKEN = 256  # characters
 def build_envs(config: Mapping[str, Any]) -> tuple[dict[str, BaseEnv], list[Route]]:
     if "mix" not in config:
         env = _build_env(config, "env")
-        name = name_of(env).lower().removesuffix("env") or "env"
+        name = _short_name(env)
         return {name: env}, [Route(name, 1.0, ())]
     if others := set(config) - {"mix"}:
         raise UserError(
@@ -57,6 +57,10 @@ def build_envs(config: Mapping[str, Any]) -> tuple[dict[str, BaseEnv], list[Rout
         envs[name] = _build_env(options, f"env.mix.{name}")
         routes.append(Route(name, weight, (sources,) if isinstance(sources, str) else tuple(sources)))
     return envs, routes
+
+
+def _short_name(env: BaseEnv) -> str:
+    return name_of(env).lower().removesuffix("env") or "env"
 
 
 def _unpaid(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -160,6 +164,12 @@ class Tasks:
         self._fingerprints: dict[Dataset, str] = {}  # taking one reads from every file
         self.training_rows: dict[str, list[int]] = {}  # in each validation set, by its key
         self.envs, self.routes = build_envs(settings.env if settings.algorithm.reads_rewards else _unpaid(settings.env))
+        self.all_envs = dict(self.envs)  # with those of `eval.envs`
+        self._own_routes: dict[str, list[Route]] = {}  # by the set's key
+        for name, config in settings.eval.envs.items():
+            env = _build_env(config, f"eval.envs.{name}")
+            self.all_envs[own_name := f"{_short_name(env)} on {name}"] = env
+            self._own_routes[f"data.val_sets.{name}"] = [Route(own_name)]
         if settings.curriculum.name == "geospot" and not any("geospot" in name for name in self.envs):
             log.warning(
                 "The stages of curriculum=geospot set GeoSpot's reward, and other built-in envs do not read them"
@@ -168,19 +178,15 @@ class Tasks:
     def open(self, split: str) -> Dataset:
         key = f"data.{split}"
         data = self._settings.data
-        source = getattr(data, split) or (next(iter(data.val_sets.values()), None) if split == "val" else None)
+        same_task = (source for name, source in data.val_sets.items() if name not in self._settings.eval.envs)
+        source = getattr(data, split) or (next(same_task, None) if split == "val" else None)
         if not source:
             fix = ", or eval.num_episodes=0 to train without evaluation" if split == "val" else ""
             raise UserError(f"{key} is not set: give {key}=FILE.parquet{fix}, or choose a +recipe (--help lists them)")
         dataset = Dataset(source, self._settings.data, key, self.videos)
         router = Router(dataset, self.routes, allow_empty=split == "val")
         self._check_layout(dataset, router)
-        for name, env in self.envs.items():
-            with explained(f"{name_of(env)}.prepare, on {key},"):
-                env.prepare(partial(_ground_truths, dataset, router, name), split == "val")
-            group_size = 1 if self._settings.eval.replies else self._settings.eval.samples_per_row
-            for part in env.rewards.left_out_of_evaluation(group_size) if split == "val" else ():
-                log.info(f"{part} compares a group's replies, so it stays out of evaluation, whose groups hold one")
+        self._prepare(dataset, router, split == "val")
         origin = f"the built-in synthetic set, {', '.join(dataset.files)}" if dataset.synthetic else dataset.name
         _announce(dataset, origin)
         return dataset
@@ -192,16 +198,30 @@ class Tasks:
             if not re.fullmatch(r"[\w-]+", name):
                 raise UserError(f"data.val_sets.{name}: its name goes into file names, so use letters, digits, _ and -")
             sets[name] = dataset = Dataset(source, self._settings.data, f"data.val_sets.{name}", self.videos)
-            self._check_layout(dataset, Router(dataset, self.routes, allow_empty=True))
+            self._check_layout(dataset, router := Router(dataset, self.routes_of(dataset), allow_empty=True))
+            if dataset.key in self._own_routes:
+                self._prepare(dataset, router, evaluation=True)
             _announce(dataset, dataset.name)
         return sets
+
+    def routes_of(self, dataset: Dataset) -> list[Route]:
+        return self._own_routes.get(dataset.key, self.routes)
+
+    def _prepare(self, dataset: Dataset, router: Router, evaluation: bool) -> None:
+        group_size = 1 if self._settings.eval.replies else self._settings.eval.samples_per_row
+        for route in router.routes:
+            env = self.all_envs[route.env]
+            with explained(f"{name_of(env)}.prepare, on {dataset.key},"):
+                env.prepare(partial(_ground_truths, dataset, router, route.env), evaluation)
+            for part in env.rewards.left_out_of_evaluation(group_size) if evaluation else ():
+                log.info(f"{part} compares a group's replies, so it stays out of evaluation, whose groups hold one")
 
     def _check_layout(self, dataset: Dataset, router: Router) -> None:
         """That no label is missing, and that the template is not lost on an env with a prompt of its own."""
         data = self._settings.data
         if data.answer_key is None and (found := dataset.first_unlabelled()):
             index, layout = found
-            env, row = self.envs[router.env_of(index)], dataset.row_or_fault(index, pixels=False)
+            env, row = self.all_envs[router.env_of(index)], dataset.row_or_fault(index, pixels=False)
             if isinstance(row, Row) and (
                 (env.rewards.needs_labels and "extra_info" not in layout.columns) or _refuses(env, row)
             ):
@@ -210,7 +230,7 @@ class Tasks:
                     f"{', '.join(layout.columns)}, or to '' with env=custom if the reward needs none"
                 )
         if data.prompt_template and isinstance(row := dataset.row_or_fault(0, pixels=False), Row):
-            state, messages = reset_env(self.envs[router.env_of(0)], Task(row, router.env_of(0)))
+            state, messages = reset_env(self.all_envs[router.env_of(0)], Task(row, router.env_of(0)))
             words = text_of(row.messages[-1:]).replace("<image>", " ").replace("<video>", " ").split()
             if not isinstance(state, FailedReset) and not all(word in text_of(messages) for word in words):
                 raise UserError(
@@ -229,15 +249,16 @@ class Tasks:
         steps = math.inf if settings.algorithm.name == "sft" else settings.trainer.sft_steps
         if steps and settings.data.on_bad_row == "skip":  # a row with no demonstration is skipped for the whole run
             steps = math.inf
-        return TaskCheck(self.envs, lay_out, min(settings.data.max_prompt_tokens, room), steps if training else 0)
+        return TaskCheck(self.all_envs, lay_out, min(settings.data.max_prompt_tokens, room), steps if training else 0)
 
     def evaluator(self, dataset: Dataset, check: TaskCheck, batch_rows: int = 0) -> Evaluator:
-        settings, router = self._settings, Router(dataset, self.routes, allow_empty=True)
+        settings, router = self._settings, Router(dataset, self.routes_of(dataset), allow_empty=True)
         in_use = check if settings.eval.replies else check.unless_env_fails
         on_bad_row, seed, own = settings.data.on_bad_row, settings.seed, settings.eval
         own, turns = replace(own, seed=own.seed or 0), settings.sampling.max_turns
         repeated = self.training_rows.get(dataset.key, ())
-        return Evaluator(dataset, router, self.envs, own, on_bad_row, seed, in_use, batch_rows, turns, repeated)
+        envs = {route.env: self.all_envs[route.env] for route in router.routes}
+        return Evaluator(dataset, router, envs, own, on_bad_row, seed, in_use, batch_rows, turns, repeated)
 
     def find_training_rows(self, sets: Iterable[Dataset], train: Dataset, trained: Sequence[int]) -> None:
         """Evaluators that are built after this leave out the rows that repeat one of `trained`, too."""

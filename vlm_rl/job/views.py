@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from vlm_rl.algorithms.views import View, check_vocabulary, image_changes
+from vlm_rl.algorithms.views import View, check_vocabulary, image_changes, within_vocabulary
 from vlm_rl.backends.backend import Backend
 from vlm_rl.backends.frozen import FrozenModel
 from vlm_rl.models.loading import ModelLoader
@@ -27,8 +27,11 @@ class ViewLoader:
         settings, view, change = self._settings, self._views[name], self._changes.get(name)
         if loader := self.models.get(name):
             policy = loader.load_policy(merge_lora=False).requires_grad_(False)
-            model = FrozenModel(policy, settings.backend.max_tokens_per_pack, settings.sampling.temperature)
-            return View(name, model.score, loader.family, change)
+            top_k = min(settings.algorithm.top_k, len(policy.bias)) if name == TEACHER else 0
+            model = FrozenModel(policy, settings.backend.max_tokens_per_pack, settings.sampling.temperature, top_k)
+            return View(
+                name, lambda groups: within_vocabulary(model.score(groups), self._family), loader.family, change
+            )
         assert backend
         scorer = partial(backend.score, reference=view.model == REFERENCE)
         return View(name, None if view.gradient else scorer, self._family if change else None, change)

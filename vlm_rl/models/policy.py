@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from vlm_rl.errors import UserError
 from vlm_rl.models.families.base import FastFamily, ModelFamily
 from vlm_rl.models.ops.attention import Attend, indexes_of
-from vlm_rl.models.ops.logprobs import float_matmul, logprobs_and_entropy, vocabulary_bias
+from vlm_rl.models.ops.logprobs import float_matmul, likeliest_tokens, logprobs_and_entropy, vocabulary_bias
 from vlm_rl.models.ops.recurrent import TreeMixer
 from vlm_rl.models.packing import Pack, pack
 from vlm_rl.models.parts import lora_switched_off, vision_parameters
@@ -34,6 +34,8 @@ class Bundle:
     prompt: Prompt
     episodes: Sequence[Episode]
     views: Mapping[str, "Bundle"] = field(default_factory=dict)  # the same replies, which go through the same pass
+    # [sampled tokens, k]: further token ids to score at each position. They are set just before the pass.
+    candidates: Tensor | None = field(default=None, compare=False)
 
     def part(self, indexes: Sequence[int]) -> "Bundle":
         views = {name: view.part(indexes) for name, view in self.views.items()}
@@ -75,8 +77,8 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         return self.bias.device
 
-    def forward(self, bundles: Sequence[Bundle], temperature: float) -> Scores:
-        """The scores of every sampled token, episodes end to end."""
+    def forward(self, bundles: Sequence[Bundle], temperature: float, top_k: int = 0) -> Scores:
+        """The scores of every sampled token, episodes end to end. With `top_k`, the likeliest tokens are candidates."""
         raise NotImplementedError
 
     def clone(self, replacements: Mapping[Tensor, Tensor], own_features: bool) -> Self:
@@ -112,14 +114,16 @@ class FastPolicy(Policy):
         family.check_layers(model)
         family.take_over_attention(model)
 
-    def forward(self, bundles: Sequence[Bundle], temperature: float) -> Scores:
+    def forward(self, bundles: Sequence[Bundle], temperature: float, top_k: int = 0) -> Scores:
         packed, places, targets = pack_episodes(bundles, self.family, self.device)
         attend = TreeMixer(list(packed.paths.values()), self.device, packed.is_two_way)
         hidden = self.read(packed, attend).index_select(0, places)
         self.check_reached(attend.reached)
         head = self.model.get_output_embeddings().weight
+        ids = likeliest_tokens(hidden, head, self.bias, temperature, top_k) if top_k else None
+        targets = targets if ids is None else torch.cat([targets, ids], dim=1)
         logprobs, entropy = logprobs_and_entropy(hidden, head, self.bias, targets, temperature)
-        return Scores(logprobs, entropy, self.value_head(hidden) if self.value_head else None)
+        return Scores.of(logprobs, entropy, self.value_head(hidden) if self.value_head else None, ids)
 
     def check_reached(self, layers: Collection[int]) -> None:
         """`layers` are those that came to a pack's `attend`. Any other took the whole pack for one sequence."""
@@ -184,7 +188,7 @@ class FastPolicy(Policy):
 def pack_episodes(
     bundles: Sequence[Bundle], family: FastFamily, device: torch.device, multiple_of: int = 1
 ) -> tuple[Pack, Tensor, Tensor]:
-    """The pack, the place in it that predicts each sampled token, and those tokens."""
+    """The pack, the place in it that predicts each sampled token, and `target_ids`."""
     tree, ends = PrefixTree(family.placeholder_ids), []
     for bundle in bundles:
         tree.add(bundle.prompt)  # so that its replies share it, however short it is
@@ -196,5 +200,15 @@ def pack_episodes(
     packed = pack(tree, family, device)
     # A shift by one would be wrong: the token before a fork predicts the first token of every branch.
     places = np.concatenate([indexes_of(packed.paths[end])[np.array(sampled, dtype=int) - 1] for end, sampled in ends])
-    targets = [token for bundle in bundles for episode in bundle.episodes for token in episode.reply_token_ids]
-    return packed, torch.from_numpy(places).to(device), torch.tensor(targets, device=device)
+    return packed, torch.from_numpy(places).to(device), target_ids(bundles).to(device)
+
+
+def target_ids(bundles: Sequence[Bundle]) -> Tensor:
+    """A row for each sampled token: its id, and then its candidates. The views come last and have none: they get 0."""
+    sampled = torch.tensor([id_ for bundle in bundles for one in bundle.episodes for id_ in one.reply_token_ids])[
+        :, None
+    ]
+    if not (own := [bundle.candidates for bundle in bundles if bundle.candidates is not None]):
+        return sampled
+    candidates = torch.cat(own)
+    return torch.cat([sampled, F.pad(candidates, (0, 0, 0, len(sampled) - len(candidates)))], dim=1)

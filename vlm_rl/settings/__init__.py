@@ -111,6 +111,9 @@ class OptimSettings:
     schedule: Annotated[str, one_of("constant", "linear", "cosine")] = "constant"
     warmup_steps: NonNegativeInt = 0  # both rates rise linearly over these steps
     min_lr_ratio: Fraction = 0.0  # the share of the rate at which a falling schedule ends
+    sft_lr: NonNegativeFloat | None = (
+        None  # the learning rate of supervised steps, on the same schedule; None: optim.lr
+    )
 
 
 @dataclass(slots=True)
@@ -132,12 +135,17 @@ class TrainerSettings:
     # in place of trainer.total_steps: enough steps for this many passes over the training rows, not counting those
     # that are skipped or sampled again
     epochs: PositiveFloat | None = None
+    # also end training once its steps have taken this long; evaluations and checkpoints do not count. None: no limit
+    max_minutes: PositiveFloat | None = None
 
 
 @dataclass(slots=True)
 class CheckSettings:
     step: bool | None = None  # true: `vlm_rl.check` also takes one step at the worst case
     # `vlm_rl.check` plans for `nproc` GPUs with this many GiB each, on any machine; None: this machine's GPUs
+    # true: `vlm_rl.check` also samples groups on training rows, and reports whether RL has a signal to learn from
+    signal: bool | None = None
+    signal_rows: PositiveInt | None = None  # how many rows it samples; None: 32
     gpu_memory_gb: PositiveFloat | None = None
 
 

@@ -18,7 +18,7 @@ from vlm_rl.settings.fields import (
 from vlm_rl.utils.targets import is_target
 
 _CRITIC_ADVANTAGES = ("gae_norm", "gae_group", "gae")
-_GROUP_ADVANTAGES = ("group_norm", "group", "leave_one_out", "turn_norm", "gdpo")
+_GROUP_ADVANTAGES = ("group_norm", "group", "maxrl", "leave_one_out", "turn_norm", "gdpo")
 _ADVANTAGES = (*_CRITIC_ADVANTAGES, *_GROUP_ADVANTAGES, "reinforce_plus_plus", "zero", "none")
 _WHITENED = {"reinforce_plus_plus": "token", "gdpo": "episode"}
 
@@ -27,6 +27,7 @@ LOSS_KEYS = ("clip_epsilon", "clip_epsilon_high", "dual_clip", "tau_positive", "
 CRITIC_KEYS = ("value_coef", "value_clip", "gamma", "gae_lambda", "critic_warmup_steps")
 
 REFERENCE, TEACHER, MASKED = "reference", "teacher", "masked"  # views
+_TEACHER_TOP_K = 32
 
 
 @dataclass(slots=True)
@@ -34,7 +35,7 @@ class ViewSettings:
     """The same replies, scored under other conditions."""
 
     images: str | None = None  # a function that changes each image
-    model: str | None = None  # a path or hub id, or `reference` for the model that the run began with; None: the policy
+    model: str | None = None  # a path or hub id, or `reference` for the KL reference; None: the policy
     gradient: bool = False  # score a view of the policy inside each update, and not once before the first
     options: dict[str, Any] = field(default_factory=dict)  # further arguments of the `images` function
     max_pixels: PositiveInt | None = None  # of another model; None: model.max_pixels
@@ -116,6 +117,9 @@ class AlgorithmSettings:
     whiten: Annotated[str, one_of("token", "episode", "none")] | None = None
     views: dict[str, Any] = field(default_factory=dict)  # other conditions to score the replies under, by name
     teacher: str | None = None  # the path or hub id of a model to distil from
+    # the KL to the teacher is exact over this many of its likeliest tokens, and sampled over the rest; 0 samples all of
+    # it. None: 32 for the distill loss, if the teacher is a model of its own
+    teacher_top_k: Annotated[int, Field(ge=0, le=1024)] | None = None
 
     def __post_init__(self) -> None:
         """A part that is the algorithm's own is kept as None, so that any other value is a choice of the user's."""
@@ -163,6 +167,13 @@ class AlgorithmSettings:
             own = views.get(MASKED, ViewSettings())
             views[MASKED] = replace(own, images=own.images or "vlm_rl.algorithms.papo.mask_patches")
         return views
+
+    @property
+    def top_k(self) -> int:
+        """How many of its likeliest tokens the teacher reports at each position."""
+        if self.teacher_top_k is None:
+            return _TEACHER_TOP_K if self.parts.policy_loss == "distill" else 0
+        return self.teacher_top_k
 
     @property
     def has_reference(self) -> bool:
@@ -234,6 +245,10 @@ class AlgorithmSettings:
             self._refuse("teacher", f"the {loss} loss does not read it (algorithm.policy_loss=distill does)")
         refuse_any(
             (loss == "distill" and TEACHER not in views, "distillation needs a model: set algorithm.teacher=PATH"),
+            (
+                bool(self.teacher_top_k) and not (TEACHER in views and views[TEACHER].has_own_model),
+                "algorithm.teacher_top_k needs a teacher that is a model of its own: set algorithm.teacher=PATH",
+            ),
             (
                 bool(self.teacher and (self.views.get(TEACHER) or {}).get("model")),
                 "algorithm.teacher and algorithm.views.teacher.model name the same thing: remove one",

@@ -1,6 +1,6 @@
 """The `eval`, `sample` and `tracking` sections: looking at what a model does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Annotated, Any
 
@@ -27,6 +27,8 @@ class EvalSettings:
     constant_answers: NonNegativeInt | None = None
     breakdowns: list[str] | None = None  # fields of extra_info to split the results by; None: the usual ones
     seed: int | None = None  # chooses the rows, so that runs can be paired; None: 0, or that of the run being resumed
+    # the env that scores one of data.val_sets, as in `+eval.envs.NAME=vqa`; the other sets use the run's env
+    envs: dict[str, Any] = field(default_factory=dict)
 
     def validate(self) -> None:
         refuse_any(

@@ -17,6 +17,7 @@ from vlm_rl.utils.secrets import without_known_secrets
 SECONDS_BETWEEN_LINES = 10
 CATEGORIES_SHOWN = 12
 _INTERVAL = "  95% interval"
+_NOT_METRICS = ("tried", "supervised_steps", "rl_steps")
 
 # Control characters other than tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -59,12 +60,14 @@ class Progress:
         # Time left follows the recent pace: early steps, with cold caches, are slower than the rest.
         self._recent = deque([(time.monotonic(), self._done)], maxlen=50)
 
-    def advance(self, done: int, reward: float | None) -> None:
+    def advance(self, done: int, reward: float | None, loss: float | None = None, limit: float = math.inf) -> None:
+        """A supervised step has a `loss` and no reward. `limit` is the most seconds that may be left."""
         now, (then, done_then) = time.monotonic(), self._recent[0]
         self._done = done
         self._recent.append((now, done))
         left = (now - then) / max(done - done_then, 1) * max(self._total - done, 0)
-        status = f"{self._label} {done}/{self._total}  reward {_number(reward)}  {tqdm.format_interval(left)} left"
+        value = f"reward {_number(reward)}" if loss is None else f"supervised loss {_number(loss)}"
+        status = f"{self._label} {done}/{self._total}  {value}  {tqdm.format_interval(max(min(left, limit), 0))} left"
         if not self._bar.disable:
             self._bar.n = done
             self._bar.set_description_str(status)
@@ -74,6 +77,16 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
+
+
+def run_headings(results: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """The columns of a training run's table. With a warm start, each says which training it follows."""
+    model = results.get("model", {})
+    if not model.get("supervised_steps"):
+        return {"baseline": "before", "model": "after"}
+    if not model["rl_steps"]:
+        return {"baseline": "untrained", "model": "supervised"}
+    return {"baseline": "untrained", "warm_start": "warm start", "model": "after RL"}
 
 
 def results_table(results: Mapping[str, Mapping[str, Any]], headings: Mapping[str, str]) -> str:
@@ -102,7 +115,7 @@ def results_table(results: Mapping[str, Mapping[str, Any]], headings: Mapping[st
 def _cells(results: Mapping[str, Any]) -> dict[str, str]:
     cells = {}
     for key, value in results.items():
-        if isinstance(value, int | float | None) and not key.startswith("reward/") and key != "tried":
+        if isinstance(value, int | float | None) and not key.startswith("reward/") and key not in _NOT_METRICS:
             cells[key] = _number(value)
         if key == "reward" and (interval := results.get("intervals", {}).get(key)):
             cells[_INTERVAL] = " to ".join(map(_number, interval))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from vlm_rl.tracking.files import Record
+from vlm_rl.tracking.files import Record, read_records
 from vlm_rl.tracking.provenance import read_provenance
 
 RESCORED = "scoring"  # the kind of event after which rewards mean something else
@@ -21,6 +21,12 @@ def scoring_id(folder: Path) -> str | None:
 def score_of(results: Record) -> float | None:
     """What ranks an evaluation: its reward, unless no reward applies to it."""
     return results.get(results.get("judged_by", "reward"))
+
+
+def training_seconds(folder: Path, last_step: int) -> float:
+    """The time that the run's steps took, up to that one, over all the jobs that it was resumed in."""
+    records = read_records(folder / "metrics.jsonl")
+    return sum(record.get("time/step") or 0 for record in records if record["step"] <= last_step)
 
 
 def comparable(history: Sequence[Record], scoring: str | None) -> list[Record]:

@@ -121,6 +121,7 @@ def _episode_metrics(groups: Sequence[GroupSummary]) -> Record:
         "reward/mean": fmean(rewards) if rewards else None,
         "reward/failed": len(sampled) - len(rewards),
         "episodes/count": len(episodes),
+        "episodes/tokens": sum(episode.tokens for episode in episodes),
         "episodes/scripted": len(episodes) - len(sampled),
     }
     if rewards:

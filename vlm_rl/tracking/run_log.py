@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 
 from vlm_rl.settings import Settings
 from vlm_rl.tracking.board import Board
-from vlm_rl.tracking.console import Progress, notify, results_table
+from vlm_rl.tracking.console import Progress, notify, results_table, run_headings
 from vlm_rl.tracking.episode_log import EpisodeLog
 from vlm_rl.tracking.episodes import read_step, step_file, step_files
 from vlm_rl.tracking.files import Record, append_record, plain, read_records, write_json, write_records
-from vlm_rl.tracking.history import RESCORED, comparable, score_of, scoring_id
+from vlm_rl.tracking.history import RESCORED, comparable, score_of, scoring_id, training_seconds
 from vlm_rl.tracking.metrics import step_metrics
 from vlm_rl.tracking.symptoms import Symptoms
 from vlm_rl.tracking.views import View, samples_of
@@ -38,10 +38,10 @@ class Log:
 
     folder: Path | None = None
     episode_log: EpisodeLog | None = None  # if the first rank's log has one, the other ranks write to it too
+    training_seconds = 0.0
 
-    @property
-    def baseline(self) -> Record | None:
-        """The results of the baseline's evaluation, if it has been logged."""
+    def evaluation_of(self, name: str) -> Record | None:
+        """The latest results under that name, if there are any that compare with today's."""
         return None
 
     def log_step(self, step: int, groups: Rollouts, metrics: Mapping[str, float]) -> None: ...
@@ -95,6 +95,8 @@ class RunLog(Log):
         self._history_path = self.folder / "evaluations.jsonl"
         self._events_path = self.folder / "events.jsonl"
         self._rewind(finished_steps)
+        self.training_seconds = training_seconds(self.folder, finished_steps)
+        self._max_seconds = 60 * ((settings and settings.trainer.max_minutes) or math.inf)
         events = read_records(self._events_path)
         self._stage = next((event["stage"] for event in reversed(events) if event["kind"] == "stage"), None)
         needs_rewards = not settings or settings.algorithm.reads_rewards
@@ -114,9 +116,8 @@ class RunLog(Log):
         for view in self._views.values():
             view.close()
 
-    @property
-    def baseline(self) -> Record | None:
-        return self._latest_results().get("baseline")
+    def evaluation_of(self, name: str) -> Record | None:
+        return self._latest_results().get(name)
 
     def log_step(self, step: int, groups: Rollouts, metrics: Mapping[str, float]) -> None:
         self.episode_log.write(step, groups)
@@ -129,12 +130,14 @@ class RunLog(Log):
             self._show(view, record)
         self._log_events(step, groups.summaries)
         self._step = step
-        self._progress.advance(step, record["reward/mean"])
+        self.training_seconds += record.get("time/step", 0)
+        loss = record.get("loss/sft")
+        self._progress.advance(step, record["reward/mean"], loss, self._max_seconds - self.training_seconds)
         if time.monotonic() >= self._report_due:
             self._report()
 
     def log_eval(self, step: int, name: str, results: Record) -> None:
-        """`name` is "baseline" or "model". A second evaluation of that name and step replaces the first."""
+        """`name` is "baseline", "warm_start" or "model". A second one of that name and step replaces the first."""
         key = {"step": step, "name": name, "scoring": self._scoring}
         entry = plain(key | {"time/unix": time.time(), "results": results})
         if name in self._latest and self._latest[name]["step"] >= step:
@@ -149,9 +152,10 @@ class RunLog(Log):
             self._show(view, entry)
         reward, metric = score_of(entry["results"]), entry["results"].get("judged_by", "reward")
         what = f"{metric} on training rows" if entry["results"].get("training_rows") else f"held-out {metric}"
-        notify(f"step {step}: {what} of the {name}: {'none scored' if reward is None else f'{reward:.3f}'}")
+        value = "none scored" if reward is None else f"{reward:.3f}"
+        notify(f"step {step}: {what} of the {name.replace('_', ' ')}: {value}")
         self._report()
-        if name == "baseline":
+        if name != "model":
             self._progress.restart_clock()
 
     def note_rescoring(self, changed: Sequence[str]) -> None:
@@ -160,7 +164,7 @@ class RunLog(Log):
             text = f"Rewards from here on do not compare with earlier ones, after a change of {', '.join(changed)}."
             append_record(self._events_path, {"step": self._step, "kind": RESCORED, "text": text})
             notify(text)
-        if self.baseline is None and self._history_path.exists() and self._config["eval"]["num_episodes"]:
+        if "baseline" not in self._latest and self._history_path.exists() and self._config["eval"]["num_episodes"]:
             notify("Earlier evaluations may have been scored in another way, so the baseline is evaluated again.")
 
     def flush(self) -> None:
@@ -183,14 +187,16 @@ class RunLog(Log):
             "total_steps": self._step,
             "best_step": best_step,
             "total_episodes": sum(record["episodes/count"] for record in records),
+            "training_minutes": self.training_seconds / 60,
             "metrics_dataset": str(self.folder / "metrics.parquet"),
             "evaluation": str(self.folder / "eval.json") if results else None,
         }
         write_json(self.folder / "summary.json", summary)
         if results:
-            print(results_table(results, {"baseline": "before", "model": "after"}))
+            print(results_table(results, run_headings(results)))
         reward = "" if summary["final_reward"] is None else f", final training reward {summary['final_reward']:.3f}"
-        print(f"{summary['total_steps']} steps, {summary['total_episodes']} episodes{reward}")
+        minutes = f"{summary['training_minutes']:.1f} minutes of training"
+        print(f"{summary['total_steps']} steps, {summary['total_episodes']} episodes, {minutes}{reward}")
         print(f"The run is in {self.folder}")
         if best_step is not None:
             print(f"Its best checkpoint is step {best_step}: {self.folder / 'checkpoints' / 'best'}")

@@ -39,10 +39,10 @@ def keep_code(settings: Settings, folder: Path, finished_steps: int = 0) -> None
         (copy / name).write_bytes(content)
 
 
-def code_digest(env: Mapping[str, Any]) -> str:
+def code_digest(*envs: Mapping[str, Any]) -> str:
     """Of the built-in envs, and of whatever an env's config names. Call it once that has been imported."""
     parts: list[Any] = [_built_in_code()]
-    for source, name in (split_target(target) for target in _targets_in(env) if is_target(target)):
+    for source, name in (split_target(target) for env in envs for target in _targets_in(env) if is_target(target)):
         module = sys.modules.get(source)
         target = getattr(module, name.partition(".")[0], None)
         is_in_main = "__main__" in (source, getattr(target, "__module__", None))
@@ -64,6 +64,7 @@ def _built_in_code() -> str:
 def _files_named(settings: Settings) -> dict[Path, bytes]:
     algorithm = settings.algorithm
     targets = [*_targets_in(settings.env), *_targets_in(settings.trainer.callbacks), *algorithm.parts]
+    targets += _targets_in(settings.eval.envs)
     targets += [view.images for view in algorithm.all_views.values() if view.images]
     targets += filter(None, [settings.model.family])
     origins: dict[Path, Path] = {}

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from vlm_rl.backends.backend import Backend, Consume
 from vlm_rl.backends.fsdp.optimizer import MasterAdamW
 from vlm_rl.backends.fsdp.sharding import TrainingModel, as_shards, build_training_model, local, placed_like, whole
+from vlm_rl.backends.optimizer import Rates
 from vlm_rl.models.ops.kernels import recompute_layers
 from vlm_rl.models.policy import Bundle, Policy
 from vlm_rl.models.scores import Scores
@@ -47,8 +48,18 @@ class FsdpBackend(Backend):
             if isinstance(model, FSDPModule):
                 model.reshard()
 
-    def _step(self, lr_scale: float, critic_only: bool) -> float:
-        return self._optimizer.step(lr_scale, critic_only)
+    def _step(self, rates: Rates, critic_only: bool) -> float:
+        return self._optimizer.step(rates, critic_only)
+
+    def _local_weights(self) -> list[Tensor]:
+        return [local(weight.detach()) for weight in trained_weights(self._model.policy).values()]
+
+    def _copy_to_reference(self) -> None:
+        assert self._reference
+        theirs = stored_names(self._reference.policy)
+        for name, weight in trained_weights(self._model.policy).items():
+            local(theirs[name]).copy_(local(weight))
+        self._reference.policy.weights_changed()
 
     def _stored_weights(self, names: Iterable[str]) -> NamedShards:
         ours, theirs = stored_names(self._model.policy), stored_names(self.policy)

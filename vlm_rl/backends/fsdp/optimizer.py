@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vlm_rl.backends.fsdp.sharding import placed_like, whole
-from vlm_rl.backends.optimizer import build_adamw, prepare_step
+from vlm_rl.backends.optimizer import Rates, build_adamw, prepare_step
 from vlm_rl.settings import OptimSettings
 
 _CRITIC = "value_head."
@@ -30,9 +30,9 @@ class MasterAdamW:
         critic = [master for name, master in self.masters.items() if name.startswith(_CRITIC)]
         self._adam = build_adamw(actor, critic, settings)
 
-    def step(self, lr_scale: float, critic_only: bool = False) -> float:
+    def step(self, rates: Rates, critic_only: bool = False) -> float:
         """Clip, step and clear the gradients. Returns their norm; if it is not finite, nothing has changed."""
-        norm = prepare_step(self._adam.param_groups, self._settings, lr_scale, critic_only, _total_norm)
+        norm = prepare_step(self._adam.param_groups, self._settings, rates, critic_only, _total_norm)
         if math.isfinite(norm):
             self._adam.step()
             self.round_masters()

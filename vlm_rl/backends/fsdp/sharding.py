@@ -30,13 +30,15 @@ class TrainingModel(nn.Module):
             name for name, weight in vision_parameters(policy.model).items() if weight.requires_grad
         ]
 
-    def forward(self, bundles: Sequence[Bundle], temperature: float) -> tuple[Tensor, Tensor, Tensor | None]:
+    def forward(
+        self, bundles: Sequence[Bundle], temperature: float
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         scores = self.policy(bundles, temperature)
         # A pack may have no image, and a loss may not read the values. They still take part, with a gradient of 0,
         # which ranks need to stay in step, and one process to take the same Adam step as they do.
         idle = [self.policy.model.get_parameter(name).flatten()[0] for name in self._trained_vision]
         idle += [] if scores.values is None else [scores.values[0]]
-        return scores.logprobs + 0 * sum(idle), scores.entropy, scores.values
+        return scores.logprobs + 0 * sum(idle), scores.entropy, scores.values, scores.candidates
 
 
 def build_training_model(start: WeightSource, settings: BackendSettings, frozen: bool = False) -> TrainingModel:

@@ -20,6 +20,7 @@ from vlm_rl.backends.megatron.optimizer import ShardedAdamW, data_parallel
 from vlm_rl.backends.megatron.pieces import Piece
 from vlm_rl.backends.megatron.quiet import silence_megatron
 from vlm_rl.backends.megatron.stage import PipelineStage
+from vlm_rl.backends.optimizer import Rates
 from vlm_rl.models.parts import vision_parameters
 from vlm_rl.models.policy import Bundle, FastPolicy, Policy
 from vlm_rl.models.shards import NamedShards, Sharded
@@ -88,9 +89,18 @@ class MegatronBackend(Backend):
                 forward_only=not torch.is_grad_enabled(),
             )
 
-    def _step(self, lr_scale: float, critic_only: bool) -> float:
+    def _step(self, rates: Rates, critic_only: bool) -> float:
         with running_on(self.policy.device):
-            return self._optimizer.step(lr_scale, critic_only)
+            return self._optimizer.step(rates, critic_only)
+
+    def _local_weights(self) -> list[Tensor]:
+        return [weight.detach() for weight in self._stage.parameters() if weight.requires_grad]
+
+    def _copy_to_reference(self) -> None:
+        assert self._reference
+        for theirs, ours in zip(self._reference.parameters(), self._stage.parameters(), strict=True):
+            theirs.copy_(ours)
+        self._reference.weights_changed()
 
     def _stored_weights(self, names: Iterable[str]) -> NamedShards:
         for name in names:

@@ -11,7 +11,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from vlm_rl.backends.megatron.stage import PipelineStage
-from vlm_rl.backends.optimizer import build_adamw, prepare_step
+from vlm_rl.backends.optimizer import Rates, build_adamw, prepare_step
 from vlm_rl.settings import OptimSettings
 
 
@@ -42,13 +42,13 @@ class ShardedAdamW:
             self._use_torch_adam(optimizer)
 
     @torch.no_grad()
-    def step(self, lr_scale: float, critic_only: bool) -> float:
+    def step(self, rates: Rates, critic_only: bool) -> float:
         """Clip, step and clear the gradients. Returns their norm; if it is not finite, nothing has changed."""
         finalize_model_grads([self._model])
         optimizer = self._optimizer
         optimizer.prepare_grads()
         norm = prepare_step(
-            optimizer.param_groups, self._settings, lr_scale, critic_only, lambda _: optimizer.get_grad_norm()
+            optimizer.param_groups, self._settings, rates, critic_only, lambda _: optimizer.get_grad_norm()
         )
         if math.isfinite(norm):
             optimizer.step_with_ready_grads()

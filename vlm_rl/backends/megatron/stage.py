@@ -82,6 +82,9 @@ class PipelineStage(GPTModel):
             return self._score(hidden, places, targets, temperature)
         return torch.cat((hidden, levels[:, len(self.decoder.layers) :]), dim=1)
 
+    def weights_changed(self) -> None:
+        self._policy.weights_changed()
+
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
         with adapters_switched_off(self), self._policy.without_adapters():
@@ -108,7 +111,7 @@ class PipelineStage(GPTModel):
         tied = self.share_embeddings_and_output_weights
         head = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         logprobs, entropy = split_logprobs_and_entropy(hidden, head, self._bias, targets, temperature, self.tp_group)
-        return Scores(logprobs, entropy, self.value_head(hidden) if self.value_head else None)
+        return Scores.of(logprobs, entropy, self.value_head(hidden) if self.value_head else None)
 
 
 def _add_level(depth: int, _: nn.Module, __: Any, keywords: dict[str, Any], outputs: Any) -> Any:

@@ -33,9 +33,23 @@ def float_matmul(left: Tensor, right: Tensor) -> Tensor:
 def logprobs_and_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, temperature: float, chunk: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Of `softmax(hidden @ weight.T / temperature + bias)`, with gradients for `hidden` and `weight`."""
-    chunk = chunk or max(1, CHUNK_ELEMENTS[hidden.device.type] // len(weight))
-    return _Chunked.apply(hidden, weight, bias, targets, temperature, chunk)
+    """Of `softmax(hidden @ weight.T / temperature + bias)`, with gradients for `hidden` and `weight`.
+
+    `targets` has one token id for each position, or a row of several. The log-probs have the same shape.
+    """
+    chunk = chunk or chunk_rows(weight)
+    logprobs, entropy = _Chunked.apply(hidden, weight, bias, targets.view(len(hidden), -1), temperature, chunk)
+    return logprobs.view_as(targets), entropy
+
+
+def likeliest_tokens(hidden: Tensor, weight: Tensor, bias: Tensor, temperature: float, count: int) -> Tensor:
+    """The ids of the `count` likeliest tokens at each position."""
+    parts = hidden.split(chunk_rows(weight))
+    return torch.cat([float_matmul(part, weight.T).div_(temperature).add_(bias).topk(count).indices for part in parts])
+
+
+def chunk_rows(weight: Tensor) -> int:
+    return max(1, CHUNK_ELEMENTS[weight.device.type] // len(weight))
 
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -71,10 +85,10 @@ class _Chunked(torch.autograd.Function):
     def forward(
         context: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, temperature: float, chunk: int
     ) -> tuple[Tensor, Tensor]:
-        logprobs, entropy = (torch.empty(len(hidden), device=hidden.device) for _ in range(2))
+        logprobs, entropy = (torch.empty(shape, device=hidden.device) for shape in (targets.shape, len(hidden)))
         for rows in _chunks(len(hidden), chunk):
             log_p = _log_softmax(hidden[rows], weight, bias, temperature)
-            logprobs[rows] = log_p.gather(1, targets[rows, None])[:, 0]
+            logprobs[rows] = log_p.gather(1, targets[rows])
             entropy[rows] = -torch.cat([part.exp().mul_(part).sum(-1) for part in log_p.split(_part_rows(log_p))])
         # The last chunk is in memory anyway, so it is not computed again.
         context.save_for_backward(hidden, weight, bias, targets, entropy, log_p)
@@ -87,21 +101,21 @@ class _Chunked(torch.autograd.Function):
         hidden, weight, bias, targets, entropy, last_log_p = context.saved_tensors
         temperature, chunk = context.temperature, context.chunk
         if logprob_grad is None:
-            logprob_grad = torch.zeros_like(entropy)
+            logprob_grad = entropy.new_zeros(targets.shape)
         hidden_grad, weight_grad = torch.empty_like(hidden), None
         for rows in _chunks(len(hidden), chunk):
             log_p = last_log_p if rows.stop == len(hidden) else _log_softmax(hidden[rows], weight, bias, temperature)
             # d logprob = onehot - p, and d entropy = -p (log p + entropy).
-            upstream = logprob_grad[rows, None] / temperature
+            upstream = logprob_grad[rows] / temperature
             size = _part_rows(log_p)
             for first in range(0, len(log_p), size):
                 part, own = log_p[first : first + size], slice(first, first + size)
-                factor = -upstream[own]
+                factor = -upstream[own].sum(1, keepdim=True)
                 if entropy_grad is not None:
                     scale = entropy_grad[rows][own, None] / -temperature
                     factor = (part + entropy[rows][own, None]).mul_(scale).add_(factor)
                 part.exp_().mul_(factor)
-            logit_grad = log_p.scatter_add_(1, targets[rows, None], upstream).to(hidden.dtype)
+            logit_grad = log_p.scatter_add_(1, targets[rows], upstream).to(hidden.dtype)
             del log_p, part, factor
             hidden_grad[rows] = onednn.matmul(logit_grad, weight)
             if context.needs_input_grad[1]:
