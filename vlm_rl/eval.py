@@ -106,12 +106,13 @@ def _evaluate_models(
 
 def _leave_out_training_rows(settings: Settings, tasks: Tasks, sets: Sequence[Dataset], loader: ModelLoader) -> None:
     """A checkpoint's run knows its training data. For an export or an adapter, the user may name it."""
+    from vlm_rl.checkpoint.pruning import origin_of
     from vlm_rl.data.dataset import Dataset
     from vlm_rl.job.trained_rows import leave_out_rows_of
 
     is_trained = loader.adapter or (Path(settings.model.path).expanduser() / EXPORT_FILE).is_file()
     if loader.checkpoint:
-        leave_out_rows_of(loader.checkpoint.resolve(), sets, settings, tasks)
+        leave_out_rows_of(Path(origin_of(loader.checkpoint)), sets, settings, tasks)
     elif is_trained and settings.data.train and choices_of(settings).covers("data.train"):
         train = Dataset(settings.data.train, settings.data, "data.train", tasks.videos)
         tasks.find_training_rows(sets, train, range(len(train)))

@@ -13,7 +13,7 @@ from vlm_rl.backends.backend import Backend
 from vlm_rl.backends.learner import Learner
 from vlm_rl.callbacks import Callbacks
 from vlm_rl.checkpoint.saving import Checkpoints
-from vlm_rl.errors import Interrupted, SaveFailed
+from vlm_rl.errors import Interrupted, SaveFailed, UserError
 from vlm_rl.evaluation import Evaluation
 from vlm_rl.evaluation.storage import record_evaluation
 from vlm_rl.guards import Guards
@@ -74,7 +74,7 @@ class Trainer:
                 names = ["model"] * self._due(settings.eval_interval)
                 if self.warm_start.ends_at(self.step):
                     self.save(log)
-                    self._take_reference()
+                    self._end_warm_start(self.checkpoints.folder_of(self.step))
                     names.insert(0, "warm_start")
                 if names:
                     self._evaluate(log, self.step, *names)
@@ -144,20 +144,28 @@ class Trainer:
         self.callbacks.load_state_dict(state)
         self.warm_start.load_state_dict(state)
         if 0 < (end := self.warm_start.last_step) < self.step:
-            is_needed = self.warm_start.is_reference and self.algorithm.needs.reference
-            self.warm_start.weights = self.checkpoints.warm_start_weights(folder, end, is_needed)
+            self.warm_start.weights = self.checkpoints.find_warm_start(folder, end)
+            if self._reference_is_warm_start and not self.warm_start.weights:
+                raise UserError(
+                    f"cannot resume {folder}: its KL reference is the model after the warm start, and those weights "
+                    "are gone. Restore the run's warm_start_weights folder, or set algorithm.kl_coef=0."
+                )
 
-    def _take_reference(self) -> None:
-        if self.warm_start.is_reference and self.algorithm.needs.reference:
+    @property
+    def _reference_is_warm_start(self) -> bool:
+        return self.warm_start.is_reference and self.algorithm.needs.reference
+
+    def _end_warm_start(self, weights: Path) -> None:
+        """The backend holds those weights."""
+        self.checkpoints.keep_warm_start(weights, self._reference_is_warm_start)
+        if self._reference_is_warm_start:
             self.backend.reset_reference()
 
     def _revisit_warm_start(self, log: Log, weights: Path) -> None:
         """A run that resumes after its warm start needs the KL reference again, and may lack the evaluation."""
-        lacks_evaluation = self.evaluate and broadcast(log.evaluation_of("warm_start") is None)
-        if lacks_evaluation or self.algorithm.needs.reference:
-            self.backend.load(weights, with_optimizer=False)
-            self._take_reference()
-        if lacks_evaluation:
+        self.backend.load(weights, with_optimizer=False)
+        self._end_warm_start(weights)
+        if self.evaluate and broadcast(log.evaluation_of("warm_start") is None):
             self.collector.rollout.sync_weights(self.warm_start.last_step, self.backend)
             self._evaluate(log, self.warm_start.last_step, "warm_start")
 

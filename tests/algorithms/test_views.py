@@ -176,9 +176,9 @@ def test_distillation_over_the_likeliest_tokens_equals_plain_transformers(tiny, 
 def test_the_likeliest_tokens_keep_the_kls_gradient_and_lower_its_noise(foreign):
     generator = torch.Generator().manual_seed(0)
     logits, teacher = 2 * torch.randn(2, 12, generator=generator, dtype=torch.float64)
-    log_p, log_q = logits.requires_grad_().log_softmax(0), teacher.log_softmax(0) - float(foreign)
+    log_p, log_q = logits.requires_grad_().log_softmax(0), teacher.log_softmax(0) - 0.1 * foreign
     top, ids = (one.expand(12, -1) for one in log_q.topk(4))
-    if foreign:  # the teacher's likeliest token is one that the policy lacks
+    if foreign:  # the teacher's likeliest tokens include one that the policy lacks
         top, ids = F.pad(top, (1, 0), value=-math.inf), F.pad(ids, (1, 0))
 
     def gradients(**likeliest):

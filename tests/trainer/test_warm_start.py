@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.helpers import read_metrics, train_colours, without_times, write_colours
+import vlm_rl
+from tests.helpers import colour_overrides, train_colours, without_times, write_colours
 from vlm_rl.errors import UserError
 from vlm_rl.models.trained import checkpoints_in
 from vlm_rl.tracking.files import read_records
@@ -65,20 +66,21 @@ def test_the_kl_reference_is_the_model_after_the_warm_start_also_after_resuming(
     pruning = [*WITH_KL, model, "trainer.checkpoint_interval=1", "trainer.keep_checkpoints=1"]
     for total in (1, 2, 4):
         train("run", *pruning, f"trainer.total_steps={total}")
-    assert 1 not in checkpoints_in(tmp_path / "run") and 2 in checkpoints_in(tmp_path / "run")
+    assert 1 not in checkpoints_in(tmp_path / "run")
 
-    branch = [*pruning, f"resume={tmp_path / 'run/checkpoints/step_4'}"]
-    train("branch", *branch, "trainer.total_steps=5")
+    alone = shutil.copytree(tmp_path / "run/checkpoints/step_4", tmp_path / "copies/of/step_4")
+    assert without_times(train("branch", *pruning, f"resume={alone}", "trainer.total_steps=6")) == steps[4:]
     assert without_times(train("run", *pruning, "trainer.total_steps=6")) == steps
-    shutil.rmtree(tmp_path / "run/checkpoints/step_2")
-    assert without_times(train("branch", *branch, "trainer.total_steps=6")) == steps[4:]
-    with pytest.raises(UserError, match=r"its KL reference is .*step_2"):
-        train("run", *pruning, "trainer.total_steps=7")
+    shutil.rmtree(alone / "reference")
+    with pytest.raises(UserError, match="its KL reference is the model after the warm start"):
+        train("other", *pruning, f"resume={alone}", "trainer.total_steps=6")
 
 
 def test_a_changed_reward_evaluates_the_warm_start_again(train, tmp_path, held_out):
     train("run", *WITH_KL, *held_out, "trainer.total_steps=3")
     before = results_of(tmp_path / "run")["warm_start"]["reward"]
+    overrides = colour_overrides(tmp_path / "run/warm_start_weights", tmp_path / "eval", *held_out)
+    assert vlm_rl.evaluate(overrides)["model"]["reward"] == before
     train("run", *WITH_KL, *held_out, "trainer.total_steps=4", "+env.rewards.colour.weight=3")
     assert 0 < results_of(tmp_path / "run")["warm_start"]["reward"] == 3 * before
 

@@ -68,7 +68,7 @@ def describe_signal(groups: Sequence[GroupSummary], sft_steps: int) -> str:
     if failed := sum(episode.failed for episode in episodes):
         lines.append(f"{failed} of {len(episodes)} episodes failed, and are left out.")
     if sft_steps:
-        lines.append(f"This is before the warm start. To check after it: model.path=RUN/checkpoints/step_{sft_steps}")
+        lines.append("This is before the warm start. To check after it, add model.path=RUN/warm_start_weights.")
     return "\n".join(lines)
 
 

@@ -1,6 +1,5 @@
-"""Prunes checkpoints. A run keeps the last few, the best, the end of its warm start, and its starting weights."""
+"""Prunes checkpoints. A run keeps the last few, the best one, and the weights that resuming needs."""
 
-import json
 import logging
 import os
 import shutil
@@ -9,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from vlm_rl.checkpoint.best import steps_worth_keeping
-from vlm_rl.models.trained import BEST, DESCRIPTION_FILE, STATE_FILE, checkpoints_in
+from vlm_rl.models.trained import BEST, DESCRIPTION_FILE, checkpoints_in
 from vlm_rl.settings import TrainerSettings
 from vlm_rl.utils.disk import sync
 
@@ -18,7 +17,6 @@ log = logging.getLogger(__name__)
 _DEFAULT_KEEP = TrainerSettings().keep_checkpoints
 _PIN_FILE = "pinned"
 _START_FOLDER = "starting_weights"
-WARM_START_FOLDER = "warm_start_weights"
 _ORIGIN_FILE = "origin.txt"
 
 
@@ -27,8 +25,7 @@ def prune(run: Path, keep: int) -> None:
     steps = list(folders)
     if len(steps) <= keep:
         return
-    warm_start = json.loads((folders[steps[-1]] / STATE_FILE).read_bytes()).get("warm_start", {}).get("last_step")
-    for step in set(steps[:-keep]) - steps_worth_keeping(run) - {warm_start}:
+    for step in set(steps[:-keep]) - steps_worth_keeping(run):
         if keep != _DEFAULT_KEEP or not (folders[step] / _PIN_FILE).exists():
             _remove(folders[step])
 
@@ -62,7 +59,7 @@ def _remove(folder: Path) -> None:
 
 
 def keep_weights(run: Path, checkpoint: Path, name: str = _START_FOLDER) -> None:
-    """Copy another run's weights. That run may prune them, but resuming needs them as the reference model."""
+    """Copy a checkpoint's weights. It may be pruned, but resuming needs them as the reference model."""
     kept, partial = run / name, run / f".{name}"
     if checkpoint.resolve() == kept.resolve():
         return

@@ -14,7 +14,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from vlm_rl.checkpoint.best import best_step, former_best_step, link_best
-from vlm_rl.checkpoint.pruning import WARM_START_FOLDER, adopt, keep_weights, may_have_named, prune, remove_diverged
+from vlm_rl.checkpoint.pruning import adopt, keep_weights, may_have_named, prune, remove_diverged
 from vlm_rl.errors import SaveFailed, UserError
 from vlm_rl.models.shards import shard_paths
 from vlm_rl.models.trained import (
@@ -34,6 +34,7 @@ from vlm_rl.utils.disk import checksum, sync
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 4  # 2: checksums, and a tensor file for each rank. 3: callbacks' states. 4: the warm start's end
+_WARM_START_FOLDER, _REFERENCE_FOLDER = "warm_start_weights", "reference"
 _PARSE_ERRORS = (ValueError, KeyError, TypeError, SafetensorError)
 
 
@@ -141,6 +142,7 @@ class Checkpoints:
     def __init__(self, run: Path, source: ModelSource, identity: Mapping[str, Any], keep: int = -1) -> None:
         self._run, self._source, self._identity, self._keep = run, source, json.loads(json.dumps(identity)), keep
         self._branched_from: str | None = None  # another run's checkpoint, so that the same command can be run again
+        self._reference: Path | None = None
         self._saved_at = time.monotonic()
 
     def save(self, step: int, state: Mapping[str, Any], write_weights: Callable[[Path], None]) -> None:
@@ -206,19 +208,16 @@ class Checkpoints:
                 )
         return state
 
-    def warm_start_weights(self, resumed: Path, step: int, is_needed: bool) -> Path | None:
-        """Find the weights at the end of the warm start, beside `resumed`. A branch takes its own copy."""
-        origin = resumed.resolve().parent.parent
-        checkpoint, copy = origin / "checkpoints" / f"step_{step}", origin / WARM_START_FOLDER
-        found = checkpoint if _is_complete(checkpoint) else copy if collectives.broadcast(copy.is_dir()) else None
-        if found and not self._is_own(resumed):
-            _on_first_rank(self._run, lambda: keep_weights(self._run, found, WARM_START_FOLDER))
-        if is_needed and not found:
-            raise UserError(
-                f"cannot resume {resumed}: its KL reference is {checkpoint}, the end of the warm start, which is "
-                "missing or damaged. Restore it, or set algorithm.kl_coef=0."
-            )
-        return found
+    def keep_warm_start(self, weights: Path, is_reference: bool) -> None:
+        """Keep the weights at the end of the warm start. If they are the KL reference, later checkpoints do too."""
+        _on_first_rank(self._run, lambda: keep_weights(self._run, weights, _WARM_START_FOLDER))
+        self._reference = self._run / _WARM_START_FOLDER if is_reference else None
+
+    def find_warm_start(self, resumed: Path, step: int) -> Path | None:
+        """The weights at the end of the warm start, which was at `step`. `resumed` may belong to another run."""
+        run = resumed.resolve().parent.parent
+        places = resumed / _REFERENCE_FOLDER, run / _WARM_START_FOLDER, run / "checkpoints" / f"step_{step}"
+        return collectives.broadcast(next(filter(Path.is_dir, places), None))
 
     def _from_first_rank(self, find: Callable[[], int | None]) -> int | None:
         """Only rank 0 writes the logs, so only rank 0 is sure to see all of them."""
@@ -248,6 +247,8 @@ class Checkpoints:
 
     def _complete(self, partial: Path, record: Mapping[str, Any], final: Path) -> None:
         self._source.write(partial)
+        if self._reference:
+            keep_weights(partial, self._reference, _REFERENCE_FOLDER)
         (partial / STATE_FILE).write_text(json.dumps(record))
         for path in (partial / DESCRIPTION_FILE, partial / STATE_FILE, partial):
             sync(path)
