@@ -10,7 +10,7 @@ from unicodedata import normalize
 from vlm_rl.data.columns import PICTURE, matching_columns
 from vlm_rl.errors import UserError
 
-from . import examples
+from . import documents, examples
 
 # A field's patterns are tried in turn, on names in lower case without spaces or punctuation.
 _SEVERAL_IMAGES = (rf"{PICTURE}\d", f"(left|right){PICTURE}?|{PICTURE}(left|right)", "(left|right)url")
@@ -48,6 +48,12 @@ _CLASSIFY = {
     "question": ("question|prompt",),
     "label": ("(label|class)name", "labels?", "class|answer|groundtruth|target", "category"),
 }
+_DOCUMENT = {
+    **_COMMON,
+    "question": ("question|prompt|problem|query|instruction", _CONVERSATION),
+    "system": _QUESTION["system"],
+}
+_TRUTH = ("answer|groundtruth|gt|label|solution|target", "response|output", _CONVERSATION)
 _DEGREES = "(dd|deg|degrees|decimal|wgs84)?"
 _PLACE = {
     "country": ("country", "countryname", "countrycode|countryiso2?|iso2|cc|nation|pays|pa[ií]s"),
@@ -69,12 +75,12 @@ class Columns:
     @property
     def shows_options(self) -> bool:
         """Geometry3K's questions are asked without their choices, and answered with the right one's text."""
-        return self.build not in (examples.geospot, examples.caption, examples.geo3k)
+        return self.build not in (examples.geospot, examples.caption, examples.geo3k, documents.extract, documents.ocr)
 
     def candidates(self, header: Sequence[Any]) -> dict[str, list[int]]:
         """For each field found, the columns that fit it best."""
         names = [_plain(name) for name in header]
-        taken = {_plain(name) for field, name in self.chosen.items() if field in self.patterns}
+        taken = {_plain(name) for field, name in self.chosen.items() if not field.startswith("extra_info.")}
         found = {}
         for field, name in self.chosen.items():
             exact = [column for column, given in enumerate(header) if str(given).strip() == name]
@@ -106,12 +112,19 @@ class Columns:
             if not found.keys() & choices:
                 raise UserError(
                     f"{table} has no column for {' or '.join(choices)}; {has}: name it with --column {choices[0]}=NAME"
+                    + ", or name a column for each field with --fields"
+                    * (self.build is documents.extract and choices == ["answer"])
                 )
         return found
 
 
-def columns_for(env: str, chosen: Mapping[str, str] | None = None, extra: Sequence[str] = ()) -> Columns:
-    """`extra` names columns to carry into `extra_info`. Their fields are `extra_info.NAME`."""
+def columns_for(
+    env: str, chosen: Mapping[str, str] | None = None, extra: Sequence[str] = (), fields: Sequence[str] = ()
+) -> Columns:
+    """`extra` names columns to carry into `extra_info`. Their fields are `extra_info.NAME`.
+
+    `fields` names the columns that make up the ground truth of `extract`.
+    """
     seen, asked = "image|video", ("question", "answer")
     references = ("(captions|references|sentences)(raw)?", "caption", "text|description|sentence|reference|answers?")
     layouts: dict[str, tuple[Any, Mapping[str, Sequence[str]], Sequence[str]]] = {
@@ -125,11 +138,24 @@ def columns_for(env: str, chosen: Mapping[str, str] | None = None, extra: Sequen
             {**_COMMON, "question": ("prompt|question", _CONVERSATION), "answer": (*references, _CONVERSATION)},
             (seen, "answer"),
         ),
+        "extract": (documents.extract, {**_DOCUMENT, "answer": ("gtparse", *_TRUTH, "json|fields")}, (seen, "answer")),
+        "ocr": (
+            documents.ocr,
+            {**_DOCUMENT, "answer": ("(ocr|gt)?text|transcript(ion)?", *_TRUTH, "sentence|words?")},
+            (seen, "answer"),
+        ),
     }
+    if fields:
+        if env != "extract":
+            raise UserError(f"--fields is for --env extract, and the env is {env}: change that, or leave it out")
+        if "answer" in (chosen or {}):
+            raise UserError("--fields and --column answer=... both say where the ground truth is: leave one out")
+        layouts[env] = documents.extract, _DOCUMENT, (seen,)
     build, patterns, needed = layouts.get(env, (partial(examples.custom, env), _QUESTION, asked))
     if unknown := (chosen or {}).keys() - patterns.keys():
         raise UserError(f"--column {min(unknown)}=...: {env} has no such field; its fields are {', '.join(patterns)}")
-    return Columns(build, patterns, needed, {**(chosen or {}), **{f"extra_info.{name}": name for name in extra}})
+    more = {documents.FIELD + name: name for name in fields} | {f"extra_info.{name}": name for name in extra}
+    return Columns(build, patterns, needed, {**(chosen or {}), **more})
 
 
 def _plain(name: Any) -> str:

@@ -59,7 +59,7 @@ def attempt(where: str, build: Callable[..., Example], *arguments: Any) -> Outco
 
 
 def geospot(row: Fields, images: Sequence[ImageRef]) -> Example:
-    if len(_some(images)) > 1:
+    if len(some_images(images)) > 1:
         raise BadRow(f"there are {len(images)} images: give one")
     names = {level: place(row.get(level), level) for level in ("country", "region", "city")}
     coordinates = [row.get("lat"), row.get("lon")]
@@ -68,7 +68,7 @@ def geospot(row: Fields, images: Sequence[ImageRef]) -> Example:
         raise BadRow("there is no label: give a country, region, city or coordinates")
     truth = _json({**names, "lat": lat, "lon": lon})
     category = text(row.get("category")) or names["country"]
-    return Example("geospot", GEOSPOT_PROMPT, images, truth, category, _extra(row, country=names["country"]))
+    return Example("geospot", GEOSPOT_PROMPT, images, truth, category, extra_of(row, country=names["country"]))
 
 
 def geo3k(row: Fields, images: Sequence[ImageRef]) -> Example:
@@ -80,56 +80,58 @@ def geo3k(row: Fields, images: Sequence[ImageRef]) -> Example:
         answer = choices[number]
     elif choices and answer not in choices and answer in map(str, range(len(choices) + 1)):
         raise BadRow(f"the answer {answer} is none of the choices: give the right one's text or letter, not its number")
-    prompt = f"{_question(row, images)} {GEO3K_INSTRUCTION}"
+    prompt = f"{asked(row, images)} {GEO3K_INSTRUCTION}"
     category = text(row.get("category")) or "geometry"
-    return Example(GEO3K_SOURCE, prompt, images, answer, category, _extra(row, choices=choices or None))
+    return Example(GEO3K_SOURCE, prompt, images, answer, category, extra_of(row, choices=choices or None))
 
 
 def vqa(row: Fields, images: Sequence[ImageRef]) -> Example:
-    question = _question(row, _some(images, row))
+    question = asked(row, some_images(images, row))
     given = [item["answer"] if isinstance(item, Mapping) else item for item in items(row.get("answer"))]
     answers = _texts([("yes" if item else "no") if isinstance(item, bool) else item for item in given], "answer")
     if kind := text(row.get("category")):
         category = _VQA_TYPES.get(kind.lower(), kind.lower())
     else:
         category = next((name for name, words in _VQA_OPENINGS.items() if re.match(words, question, re.I)), "other")
-    return Example("vqa", question, images, answers[0] if len(answers) == 1 else _json(answers), category, _extra(row))
+    return Example(
+        "vqa", question, images, answers[0] if len(answers) == 1 else _json(answers), category, extra_of(row)
+    )
 
 
 def nlvr2(row: Fields, images: Sequence[ImageRef]) -> Example:
-    statement, label = _question(row, _some(images, row)), required_text(row.get("answer"), "label")
+    statement, label = asked(row, some_images(images, row)), required_text(row.get("answer"), "label")
     if not (truth := _TRUTH.get(untagged(label).lower().rstrip("."))):
         raise BadRow(f"the label is {label!r:.60}: make it true or false")
     # NLVR2's identifier is split-set-pair-sentence.
     identifier = re.fullmatch(r"(\w+-\d+)-\d+(-\d+)", text(row.get("id")) or "")
     sentence_id = text(row.get("sentence_id")) or ("".join(identifier.groups()) if identifier else statement)
     category = text(row.get("category")) or ("one image" if len(images) == 1 else "image pair")
-    return Example("nlvr2", statement, images, truth, category, _extra(row, sentence_id=sentence_id))
+    return Example("nlvr2", statement, images, truth, category, extra_of(row, sentence_id=sentence_id))
 
 
 def caption(row: Fields, images: Sequence[ImageRef]) -> Example:
     references = _json(_texts(items(row.get("answer")), "caption"))
-    prompt = _usual(CAPTION_PROMPT, images) if is_blank(row.get("question")) else _question(row, images)
+    prompt = _usual(CAPTION_PROMPT, images) if is_blank(row.get("question")) else asked(row, images)
     category = text(row.get("category")) or "caption"
-    return Example("caption", prompt, _some(images, row), references, category, _extra(row))
+    return Example("caption", prompt, some_images(images, row), references, category, extra_of(row))
 
 
 def classify(row: Fields, images: Sequence[ImageRef]) -> Example:
     label, *others = _texts(items(row.get("label")), "label")
     if others:
         raise BadRow(f"there are {1 + len(others)} labels: give one")
-    prompt = _usual(CLASSIFY_PROMPT, images) if is_blank(row.get("question")) else _question(row, images)
+    prompt = _usual(CLASSIFY_PROMPT, images) if is_blank(row.get("question")) else asked(row, images)
     category = text(row.get("category")) or label
-    return Example("classify", prompt, _some(images, row), label_of(label), category, _extra(row))
+    return Example("classify", prompt, some_images(images, row), label_of(label), category, extra_of(row))
 
 
 def custom(env: str, row: Fields, images: Sequence[ImageRef]) -> Example:
     answer = row.get("answer")
     truth = _json(answer) if isinstance(answer, list | dict) else required_text(answer, "answer")
-    return Example(env, _question(row, images), images, truth, text(row.get("category")) or env, _extra(row))
+    return Example(env, asked(row, images), images, truth, text(row.get("category")) or env, extra_of(row))
 
 
-def _question(row: Fields, images: Sequence[ImageRef]) -> str:
+def asked(row: Fields, images: Sequence[ImageRef]) -> str:
     """Without the markers that other tools put before or after it. Inside a sentence, `<image>` is text."""
     question = text(row.get("question")) or ""
     for _ in images:
@@ -143,7 +145,7 @@ def _usual(prompt: str, images: Sequence[ImageRef]) -> str:
     return prompt if images else re.sub("photo|image", "video", prompt)
 
 
-def _some(images: Sequence[ImageRef], row: Fields | None = None) -> Sequence[ImageRef]:
+def some_images(images: Sequence[ImageRef], row: Fields | None = None) -> Sequence[ImageRef]:
     """Or none, if the `row` has a video."""
     if not images and not items((row or {}).get("video")):
         raise BadRow("there is no image: give one, or delete the row if it holds units or totals")
@@ -154,7 +156,7 @@ def _texts(values: list[Any], field: str) -> list[str]:
     return [required_text(value, field) for value in values or [None]]
 
 
-def _extra(row: Fields, **more: Any) -> dict[str, Any]:
+def extra_of(row: Fields, **more: Any) -> dict[str, Any]:
     return {"id": text(row.get("id")), **more}
 
 
