@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
@@ -16,9 +17,10 @@ MAX_DEPTH = 32
 _LONGEST_REPAIRED = 8000  # characters in a reply; json-repair takes time with their square
 _STRING = r""""(?:[^"\\]|\\.)*+"|(?<!\w)'(?:[^'\\\n]|\\.)*+'"""
 _BRACKETS = re.compile(rf"""{_STRING}|"(?:[^"\\]|\\.)*+\\?\Z|[{{}}\[\]]""", re.DOTALL)
+# A key, other text in quotes, and unquoted text that begins as a number: in an object, and in a list.
 _TOKENS = re.compile(
-    rf"(?P<key>{_STRING}|(?<=[{{,\s])[^\W\d]\w*+)(?=\s*+:)|{_STRING}"
-    r"|(?P<lead>:\s*+)(?P<value>-?\d(?:[-+\w./:]|,\d)*+)(?=[ \t]*+(?:[,}\n]|\Z))"
+    rf"(?P<key>{_STRING}|(?<=[{{,\n]) *+[^\W\d]\w*+)(?=\s*+:(?!//))|{_STRING}"
+    r"""|(?P<lead>:\s*+)(?P<value>-?\d(?:(?! //| #)[^][{}\n,"'\\]|,\d)*+)"""
     r"|(?<=[\[,])(?P<gap>\s*+)(?P<item>-?\d[-+\w./]*+)(?=\s*+(?:[,\]]|\Z))",
     re.DOTALL,
 )
@@ -36,6 +38,7 @@ def strict_json(text: str) -> Any:
     )
 
 
+@lru_cache(maxsize=16)  # each reward part reads the same reply
 def objects_in(reply: str) -> list[Pairs]:
     """The outermost objects of the final answer, whatever text or code fences are around them."""
     answer = without_thinking(reply)
@@ -47,10 +50,11 @@ def objects_in(reply: str) -> list[Pairs]:
         try:
             found.append(strict_json(text))
         except ValueError:
-            if len(answer) > _LONGEST_REPAIRED:
+            if ":" not in text:  # it is prose, such as {total}
+                continue
+            if len(answer) > _LONGEST_REPAIRED or text.count("(") - text.count(")") > MAX_DEPTH:
                 return []
-            if ":" in text:  # otherwise it is prose, such as {total}
-                found += _repaired(text)
+            found += _repaired(text)
     return found
 
 
@@ -78,13 +82,15 @@ def _object_texts(text: str) -> Iterator[tuple[str, int]]:
 def _repaired(text: str) -> list[Pairs]:
     """json-repair keeps only the last of a repeated key, and reads 007 as 7. So keys and numbers are marked first."""
     serial = count()
+    if '"' not in text:
+        text = re.sub("[“”]", '"', text)
 
     def marked(token: re.Match[str]) -> str:
         if key := token["key"]:
-            quote = key[0] if key[0] in "'\"" else ""
-            return f"{key.removesuffix(quote)}{_MARK}{next(serial)}{quote}"
+            name = key[1:-1] if key[0] in "'\"" else key.strip()
+            return f' "{name}{_MARK}{next(serial)}"'
         number = token["value"] or token["item"]
-        return f'{token["lead"] or token["gap"]}"{number}{_MARK}"' if number else token[0]
+        return f'{token["lead"] or token["gap"]}"{number.strip()}{_MARK}" ' if number else token[0]
 
     with suppress(ValueError, RecursionError):
         value = _unmarked(json_repair.loads(_TOKENS.sub(marked, text), skip_json_loads=True))
