@@ -3,18 +3,20 @@
 import ast
 import datetime
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
+from vlm_rl.data.folders import split_named_in
 from vlm_rl.data.text_files import open_text
 from vlm_rl.envs.extract.truth import json_text, truth_of
 from vlm_rl.errors import BadRow, UserError
 
-from .cells import MAX_TEXT, is_blank, shown_text, text
-from .examples import Example, Fields, Outcome, asked, extra_of, some_images
-from .image_refs import ImageRef
+from .cells import is_blank, shown_text, text
+from .examples import Example, Fields, Outcome, asked, attempt, extra_of, some_images
+from .image_refs import ImageRef, image_file
 from .progress import note
 from .source import Source
 
@@ -45,10 +47,11 @@ def ocr(row: Fields, images: Sequence[ImageRef]) -> Example:
     return Example("ocr", prompt, some_images(images, row), truth or "", category, extra_of(row))
 
 
-def with_form(outcomes: Iterable[Outcome], form: str) -> Iterator[Outcome]:
+def with_form(outcomes: Iterable[Outcome], form: Callable[[], str]) -> Iterator[Outcome]:
+    """Completes the prompt of each row that has no question."""
     for outcome in outcomes:
         if isinstance(outcome, Example) and outcome.prompt == _UNASKED:
-            outcome.prompt += form
+            outcome.prompt += form()
         yield outcome
 
 
@@ -63,8 +66,7 @@ def form_of(outcomes: Iterable[Outcome]) -> str:
                     f"{outcome.where}: the rows so far have too many different keys to list in one prompt: "
                     "add a column called question, which says what to extract"
                 )
-    if form is not None:
-        note(f"rows with no question are asked: {_UNASKED}{json_text(form)}")
+    note(f"rows with no question are asked: {_UNASKED}{json_text(form)}")
     return json_text(form)
 
 
@@ -79,16 +81,30 @@ def count_empty(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
         note(f"{len(empty):,} row(s) have an empty text, and teach the model to say nothing. The first: {empty[0]}")
 
 
-def label_files(source: Source, images: Sequence[str], env: str, encoding: str | None) -> list[tuple[str, str | None]]:
-    """Each image, and the text of the file beside it that has the same name. Empty if no image has one."""
-    rows = []
-    for image in images:
-        stem, label = PurePosixPath(image).with_suffix(""), None
-        if name := next(filter(source.exists, (f"{stem}{suffix}" for suffix in _LABEL_FILES[env])), None):
-            with open_text(source.fetch(name), encoding, other_fix=", or name its encoding with --encoding") as file:
-                label = file.read(MAX_TEXT + 1)
-        rows.append((image, label))
-    return rows if any(label is not None for _, label in rows) else []
+def read_label_files(
+    source: Source, images: Sequence[str], env: str, encoding: str | None
+) -> dict[str, Iterator[Outcome]]:
+    """Each image is labelled by the file beside it that has the same name. Empty if no image has one."""
+
+    def label_file(image: str) -> str | None:
+        stem = PurePosixPath(image).with_suffix("")
+        return next(filter(source.exists, (f"{stem}{suffix}" for suffix in _LABEL_FILES[env])), None)
+
+    def example(image: str) -> Example:
+        if not (name := label_file(image)):
+            raise BadRow(f"it has no label: add {PurePosixPath(image).stem}{_LABEL_FILES[env][0]} beside it")
+        with open_text(source.fetch(name), encoding, other_fix=", or name its encoding with --encoding") as file:
+            row = {"id": image, "answer": file.read()}
+        return (ocr if env == "ocr" else extract)(row, [image_file(source.fetch(image))])
+
+    by_split = defaultdict(list)
+    for image in images if any(map(label_file, images)) else ():
+        folder, is_inside, _ = image.partition("/")
+        by_split[(is_inside and split_named_in(folder)) or "train"].append(image)
+    return {
+        split: (attempt(f"{source.name}/{image}, row {number}", example, image) for number, image in enumerate(own))
+        for split, own in by_split.items()
+    }
 
 
 def _field(cell: Any) -> Any:

@@ -1,13 +1,12 @@
 """Convert your own table (CSV, TSV, xlsx, JSON, JSON Lines, parquet), or a folder of photos."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlm_rl.data.folders import split_named_in
 from vlm_rl.errors import UserError
 
 from . import command, documents
@@ -68,7 +67,8 @@ def convert_table(
 
     splits = read()
     if env == "extract":
-        form = documents.form_of(row for rows in read().values() for row in islice(rows, settings.limit))
+        # The source is read a second time, but only if a row has no question.
+        form = cache(lambda: documents.form_of(row for rows in read().values() for row in islice(rows, settings.limit)))
         splits = {name: documents.with_form(rows, form) for name, rows in splits.items()}
     elif env == "ocr":
         splits = {name: documents.count_empty(rows) for name, rows in splits.items()}
@@ -93,16 +93,8 @@ def _read_folder(flat: FlatSet, env: str, has_table_options: bool) -> Mapping[st
     if names and env == "geospot":
         note(f"{files.name}: reading the EXIF positions of {len(names):,} photos")
         return {"train": read_photos(files, names)}
-    if labelled := documents.label_files(files, names, env, flat.encoding):
-        by_split = defaultdict(list)
-        for name, label in labelled:
-            folder, inside, _ = name.partition("/")
-            by_split[folder if inside and split_named_in(folder) else "train"].append((None, [name, name, label]))
-        header = ["id", "image", "answer"]
-        return {
-            split: flat.read_table(Table(f"{files.name} ({split})", header, iter(rows)), announce=False)
-            for split, rows in by_split.items()
-        }
+    if splits := documents.read_label_files(files, names, env, flat.encoding):
+        return splits
     raise UserError(f"{files.name} has no table with the columns of {env}: give --source the table itself")
 
 
