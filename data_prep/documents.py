@@ -72,11 +72,14 @@ def form_of(outcomes: Iterable[Outcome]) -> str:
 
 def count_empty(outcomes: Iterable[Outcome]) -> Iterator[Outcome]:
     """An empty cell may be a blank page, or a label that was forgotten."""
-    empty = []
+    empty, rows = [], 0
     for outcome in outcomes:
         if isinstance(outcome, Example) and not outcome.ground_truth:
             empty.append(outcome.where)
+        rows += 1
         yield outcome
+    if len(empty) == rows > 1:
+        raise UserError(f"{empty[0]}: this text and all others are empty: fill them in, or set --column answer=NAME")
     if empty:
         note(f"{len(empty):,} row(s) have an empty text, and teach the model to say nothing. The first: {empty[0]}")
 

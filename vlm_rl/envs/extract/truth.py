@@ -1,6 +1,7 @@
 """A row's ground truth as a JSON object, and that object as text."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,4 +57,4 @@ def _as_json(value: Any, depth: int) -> Any:
         return value
     if value != value:  # NaN is how tables spell an empty cell
         return None
-    return Number(value) if isinstance(value, int | float) else str(value)
+    return Number(value) if isinstance(value, int | float) and abs(value) != math.inf else str(value)
