@@ -52,6 +52,8 @@ class Case(NamedTuple):
 
 # Their long episodes fill the engine's cache with a few groups. Further ones would only take minutes.
 _FEWER_GROUPS = {
+    "extract_grpo_qwen3vl_4b": "trainer.groups_per_batch=8 eval.num_episodes=40",
+    "ocr_grpo_qwen3vl_4b": "trainer.groups_per_batch=8 eval.num_episodes=40",
     "grounding_grpo_qwen3vl_4b": "trainer.groups_per_batch=5 eval.num_episodes=40",
     "zoom_grpo_qwen3vl_4b": "trainer.groups_per_batch=3 eval.num_episodes=24",
 }
@@ -61,7 +63,8 @@ RECIPES = {
     for (gpus, gb), recipes in {
         (1, 24): """caption_grpo_qwen3vl_4b classify_grpo_qwen3vl_4b geospot_ppo_qwen3vl_4b_lora
             grounding_grpo_qwen3vl_4b nlvr2_grpo_qwen3vl_4b video_grpo_qwen3vl_4b vqa_grpo_gemma3_4b
-            vqa_grpo_internvl3_2b vqa_grpo_qwen35_4b vqa_grpo_qwen3vl_4b zoom_grpo_qwen3vl_4b""",
+            vqa_grpo_internvl3_2b vqa_grpo_qwen35_4b vqa_grpo_qwen3vl_4b zoom_grpo_qwen3vl_4b
+            extract_grpo_qwen3vl_4b ocr_grpo_qwen3vl_4b""",
         (1, 141): "vqa_grpo_qwen35_35b_a3b",
         (2, 80): "geospot_ppo_qwen3vl_4b",
         (4, 80): "geospot_ppo_qwen2vl_7b",
