@@ -189,6 +189,7 @@ def readers_files(tiny, tmp_path_factory):
         write_class_folders()
         for name in ("photos.csv", "train.csv", "val.csv"):
             photo_table(home, 10, name)
+        save(Path("receipts.csv"), "image,company,date,total\n0.jpg,Maple Bakery,25/03/2018,12.00\n")
         noise(64, 64).save("photo.jpg")
         exif = Image.Exif()
         exif[ExifTags.IFD.GPSInfo] = {1: "N", 2: (45.0, 45.0, 0.0), 3: "E", 4: (4.0, 51.0, 0.0)}

@@ -7,7 +7,7 @@ import pytest
 from tests.envs.helpers import build_env, make_task, play
 from vlm_rl.envs.answers import reference_texts
 
-ROWS = {"geo3k": 48, "vqa": 48, "nlvr2": 48, "caption": 16, "zoom": 24}
+ROWS = {"geo3k": 48, "vqa": 48, "nlvr2": 48, "caption": 16, "zoom": 24, "extract": 8, "ocr": 8}
 
 
 def draw(name, split, rows):
