@@ -365,6 +365,9 @@ class GroupSummary(NamedTuple):
     informative: bool = True  # its rewards differ
 
 
+TurnAdvantages = Sequence[float | None]  # of one episode: each turn's mean, or None if the turn did not train
+
+
 class Rollouts(list[Group]):
     """This rank's groups of one step, and the summaries of every rank's."""
 
@@ -373,14 +376,14 @@ class Rollouts(list[Group]):
         by_slot: Mapping[int, Group],
         summaries: Sequence[GroupSummary],
         chosen: Sequence[int] | None = None,
-        advantages: Mapping[int, Sequence[float | None]] | None = None,
+        advantages: Mapping[int, Sequence[TurnAdvantages]] | None = None,
     ) -> None:
         super().__init__(by_slot.values())
         self.by_slot, self.summaries = by_slot, summaries
         self.chosen = range(len(summaries)) if chosen is None else chosen  # the slots to train on, in order
-        self.advantages = advantages or {}  # by slot, for the logs: each episode's mean, or None if it did not train
+        self.advantages = advantages or {}  # by slot and episode, for the logs
 
-    def with_advantages(self, of: Callable[[Group], Sequence[float | None]]) -> Rollouts:
+    def with_advantages(self, of: Callable[[Group], Sequence[TurnAdvantages]]) -> Rollouts:
         advantages = {slot: of(group) for slot, group in self.by_slot.items()}
         return Rollouts(self.by_slot, self.summaries, self.chosen, advantages)
 

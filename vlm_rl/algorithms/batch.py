@@ -136,11 +136,18 @@ class StepBatch(Batch):
                 episodes, tokens, _ = map(sum, zip(*sizes.values(), strict=True))
                 yield MiniBatch(kept, sum(sizes[slot].tokens for slot in kept), episodes, tokens)
 
-    def mean_advantages(self, group: Group) -> list[float | None]:
-        """For the logs: each episode's mean advantage, or None if it does not train."""
+    def mean_advantages(self, group: Group) -> list[list[float | None]]:
+        """For the logs: the mean advantage of each turn of each episode, or None for a turn that does not train."""
         advantages = self.targets.advantages
         assert advantages is not None
-        return [span and float(advantages[span].mean()) for span in map(self.span_of, group.episodes)]
+
+        def of_turns(episode: Episode) -> list[float | None]:
+            if (span := self.span_of(episode)) is None:
+                return [None] * len(episode.turns)
+            turns = advantages[span].split([len(turn.reply.token_ids) for turn in episode.turns])
+            return [float(turn.mean()) if len(turn) else None for turn in turns]
+
+        return list(map(of_turns, group.episodes))
 
 
 @dataclass(frozen=True, slots=True)

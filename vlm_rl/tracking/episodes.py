@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
+from statistics import fmean
 from tempfile import SpooledTemporaryFile
 
 import numpy as np
@@ -15,7 +16,7 @@ from PIL import Image
 from vlm_rl.tracking.files import Record, plain, to_json
 from vlm_rl.tracking.metrics import PART_PREFIX, images_seen, info_numbers, is_scripted, reward_of
 from vlm_rl.tracking.provenance import RUN_FORMAT
-from vlm_rl.types import Episode, Group, PromptFrames
+from vlm_rl.types import Episode, Group, PromptFrames, TurnAdvantages
 from vlm_rl.utils.disk import replacing
 from vlm_rl.utils.secrets import without_known_secrets
 
@@ -54,6 +55,7 @@ SCHEMA = pa.schema(
         "turn_replies": _TEXTS,
         "turn_lengths": pa.list_(pa.int32()),
         "turn_rewards": pa.list_(pa.float64()),
+        "turn_advantages": pa.list_(pa.float64()),
     },
     metadata={"vlm_rl_format": str(RUN_FORMAT)},
 )
@@ -130,7 +132,7 @@ def category_of(group: Group, field: str = "category") -> str | None:
     return None if category in (None, "") else str(category)
 
 
-def episode_rows(group: Group, slot: int, advantages: Sequence[float | None] = ()) -> list[Record]:
+def episode_rows(group: Group, slot: int, advantages: Sequence[TurnAdvantages] = ()) -> list[Record]:
     task = group.task
     shared = {
         "slot": slot,
@@ -144,9 +146,16 @@ def episode_rows(group: Group, slot: int, advantages: Sequence[float | None] = (
         "image_digests": [image.digest for image in group.prompt.images],
     }
     return [
-        shared | {"sample": sample, "advantage": plain(advantage)} | _episode_columns(episode)
-        for sample, (episode, advantage) in enumerate(zip_longest(group.episodes, advantages))
+        shared | {"sample": sample} | _episode_columns(episode) | _advantage_columns(episode, of_turns)
+        for sample, (episode, of_turns) in enumerate(zip_longest(group.episodes, advantages))
     ]
+
+
+def _advantage_columns(episode: Episode, of_turns: TurnAdvantages | None) -> Record:
+    of_turns = plain(of_turns or [None] * len(episode.turns))
+    pairs = zip(episode.turns, of_turns, strict=True)
+    of_tokens = [advantage for turn, advantage in pairs if advantage is not None for _ in turn.reply.token_ids]
+    return {"advantage": fmean(of_tokens) if of_tokens else None, "turn_advantages": of_turns}
 
 
 def _episode_columns(episode: Episode) -> Record:
