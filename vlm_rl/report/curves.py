@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from vlm_rl.report.costs import training_seconds
 from vlm_rl.report.results import score
 from vlm_rl.report.runs import Run
 from vlm_rl.report.sizes import clip, spread
@@ -14,6 +15,7 @@ PAGE_POINTS = 50_000
 # In a comparison each of these keys is a chart of its own.
 COMPARED = {
     "reward/mean": "Training reward",
+    "loss/sft": "Supervised loss",
     "env/accuracy": "Training accuracy",
     "loss/kl": "KL to the reference, in the loss",
     "advantage/kl": "KL to the reference, in the reward",
@@ -23,6 +25,7 @@ COMPARED = {
     "grad_norm": "Gradient norm",
     "time/step": "Time per step (s)",
 }
+BY_TIME = "Held-out reward by time"
 _NOT_PARTS = {"reward/mean", "reward/std", "reward/min", "reward/max", "reward/failed"}
 _NOT_PLOTTED = {"step", "time/unix", "curriculum/stage"}
 
@@ -41,6 +44,7 @@ def run_curves(run: Run) -> Record:
 
     layout: dict[str, Mapping[str, str]] = {
         "Reward": {"training": "reward/mean"},
+        "Supervised loss": {"negative log-likelihood": "loss/sft"},
         "Reward parts": {name: key for name, key in under("reward/").items() if key not in _NOT_PARTS},
         "Reward by env": by_env,
         "Accuracy in training": {
@@ -59,12 +63,14 @@ def run_curves(run: Run) -> Record:
         main["Reward"].append({"name": "held out", "sparse": True, **curve})
     plotted = {key for lines in layout.values() for key in lines.values()}
     more = {clip(key): [{"name": clip(key), **curve}] for key, curve in points.items() if key not in plotted}
-    return {"main": _charts(main), "more": _charts(more), "span": span, "stages": stages_of(run)}
+    marks = {"stages": stages_of(run), "boundaries": _boundaries([run], [""])}
+    return {"main": _charts(main), "more": _charts(more), "span": span, **marks}
 
 
 def overlaid_curves(runs: Sequence[Run], labels: Sequence[str]) -> Record:
     span = span_of(max(len(run.metrics) for run in runs), len(runs) * len(COMPARED))
     curves = {"Held-out reward": [held_out(run) | {"sparse": True} for run in runs]}
+    curves[BY_TIME] = [_held_out_by_time(run) | {"sparse": True} for run in runs]
     curves |= {title: [thinned(run.metrics, key, span) for run in runs] for key, title in COMPARED.items()}
     charts = {
         title: [{"name": labels[place], "colour": place, **curve} for place, curve in enumerate(own) if curve["x"]]
@@ -72,7 +78,8 @@ def overlaid_curves(runs: Sequence[Run], labels: Sequence[str]) -> Record:
     }
     stages = [stages_of(run) for run in runs if run.metrics]
     shared = stages[0] if stages and all(own == stages[0] for own in stages) else []
-    return {"main": _charts(charts), "more": [], "span": span, "stages": shared}
+    marks = {"stages": shared, "boundaries": _boundaries(runs, labels)}
+    return {"main": _charts(charts), "more": [], "span": span, **marks}
 
 
 def span_of(steps: int, curves: int) -> int:
@@ -93,9 +100,24 @@ def thinned(records: Sequence[Record], key: str, span: int) -> Record:
 
 
 def held_out(run: Run) -> Record:
-    scored = [entry for entry in run.history if score(entry["results"]).value is not None]
-    scored = spread(scored, CURVE_POINTS)
-    return {"x": [entry["step"] for entry in scored], "y": [round(entry["results"]["reward"], 4) for entry in scored]}
+    rewards = {entry["step"]: value for entry in run.history if (value := score(entry["results"]).value) is not None}
+    steps = sorted({*spread(sorted(rewards), CURVE_POINTS), *rewards.keys() & {run.boundary}})
+    return {"x": steps, "y": [round(rewards[step], 4) for step in steps]}
+
+
+def _held_out_by_time(run: Run) -> Record:
+    curve, seconds = held_out(run), training_seconds(run)
+    points = [(seconds[step], reward) for step, reward in zip(curve["x"], curve["y"], strict=True) if step in seconds]
+    return {"x": [float(f"{own / 60:.4g}") for own, _ in points], "y": [reward for _, reward in points]}
+
+
+def _boundaries(runs: Sequence[Run], labels: Sequence[str]) -> list[Record]:
+    """Return where the warm starts end. Unless all runs share one step, each mark belongs to its run's line."""
+    steps = {run.boundary for run in runs if run.metrics}
+    if len(steps) == 1:
+        return [{"step": step} for step in steps if step]
+    marks = [{"step": run.boundary, "colour": place, "name": labels[place]} for place, run in enumerate(runs)]
+    return [mark for mark in marks if mark["step"]]
 
 
 def stages_of(run: Run) -> list[Record]:
@@ -110,4 +132,4 @@ def stages_of(run: Run) -> list[Record]:
 
 
 def _charts(lines: Mapping[str, list[Record]]) -> list[Record]:
-    return [{"title": title, "lines": own} for title, own in lines.items() if own]
+    return [{"title": title, "lines": own, "by_time": title == BY_TIME} for title, own in lines.items() if own]

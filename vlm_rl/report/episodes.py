@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from vlm_rl.evaluation.rows import SHOWN_ROWS, changes, rows_to_show, same_rows
-from vlm_rl.report.runs import Run, reading
+from vlm_rl.report.runs import MODELS, Run, reading
 from vlm_rl.report.sizes import as_text, clip, script_json, spread
 from vlm_rl.tracking.episodes import read_step, step_file, step_parts
 from vlm_rl.tracking.files import Record
@@ -31,17 +31,21 @@ CardName = tuple[int | None, int]  # a step and a slot, or None and a held-out r
 _COLUMNS = [
     *("index", "env", "category", "prompt", "ground_truth", "image_digests", "reward", "reward_parts", "advantage"),
     *("info", "stop_reason", "scripted", "turn_observations", "turn_image_digests", "turn_replies", "turn_rewards"),
+    "turn_advantages",
 ]
 
 
-def browser_of(run: Run, linked: Collection[CardName] = ()) -> Record:
-    """`linked` are cards that another part of the page leads to."""
+def browser_of(run: Run, linked: Collection[CardName] = (), needed: Collection[CardName] = ()) -> Record:
+    """`linked` are cards that another part of the page leads to. Those that are `needed` get their room first."""
     thumbnails = {path.stem: path for path in (run.folder / "thumbnails").glob("*.jpg")}
     held_out, also = _held_out_cards(run, {number for step, number in linked if step is None})
     # The steps are interleaved, so the size limit cuts them all equally. The last step comes first.
-    training = _interleaved([_training_cards(run, step, thumbnails, linked) for step in reversed(_sampled_steps(run))])
+    steps = sorted({*_sampled_steps(run), *(step for step, _ in linked if step is not None)}, reverse=True)
+    training = _interleaved([_training_cards(run, step, thumbnails, linked) for step in steps])
     first, second = _Budget(HELD_OUT_BYTES, thumbnails), _Budget(BUDGET_BYTES, thumbnails)
-    cards = first.take(held_out) + second.take(_interleaved([also, training]))
+    cards = first.take(card for card in (*held_out, *also, *training) if _name(card) in needed)
+    for budget, own in ((first, held_out), (second, _interleaved([also, training]))):
+        cards += budget.take(card for card in own if _name(card) not in needed)
     for card in cards:  # the images of the shuffled-image control have the lowest priority
         first.take_images(digest for column in card["columns"] for digest in column["images"])
     cards.sort(key=lambda card: (card["step"] is not None, card["step"] or 0, card["number"]))
@@ -68,7 +72,7 @@ class _Budget:
 
 def numbers_in_shown_evaluation(run: Run, name: str) -> dict[int, int]:
     """Map the row indexes of one evaluation to those of the latest evaluation, which the cards use."""
-    return same_rows(run.evaluated_rows(name), run.evaluated_rows("model" if "model" in run.results else name))
+    return same_rows(run.evaluated_rows(name), run.evaluated_rows(run.latest))
 
 
 def read_column(path: Path, name: str) -> list:
@@ -113,13 +117,16 @@ def _training_cards(run: Run, step: int, thumbnails: Collection[str], linked: Co
 
 def _held_out_cards(run: Run, linked: Collection[int]) -> tuple[list[Record], list[Record]]:
     """Return the cards of the most informative rows, and the cards of the other `linked` rows."""
-    main = "model" if "model" in run.results else "baseline"
+    main = run.latest
     rows = run.evaluated_rows(main)
-    before = run.evaluated_rows("baseline") if main == "model" else []
-    chosen, change, earlier = rows_to_show(rows, before, MAX_ROWS), changes(rows, before), same_rows(rows, before)
+    before = run.evaluated_rows("baseline") if main != "baseline" else []
+    chosen, change = rows_to_show(rows, before, MAX_ROWS), changes(rows, before)
     indices = chosen + sorted(set(linked) - set(chosen))
     same = {index: index for index in indices}
-    sides = [(run.titles["baseline"], run.evaluation_file("baseline"), earlier)] if before else []
+    earlier = [name for name in MODELS[: MODELS.index(main)] if name in run.results]
+    sides = [
+        (run.titles[name], run.evaluation_file(name), same_rows(rows, run.evaluated_rows(name))) for name in earlier
+    ]
     sides.append((run.titles[main], run.evaluation_file(main), same))
     if main == "model":
         sides.append(("With another row's images", run.evaluation_file("model", "shuffled_images"), same))
@@ -172,14 +179,23 @@ def _episode(row: Record) -> Record:
         for shown, images, reply, reward in zip(*(row[name] for name in names), strict=True)
     ]
     info = {key: value for key, value in json.loads(row["info"]).items() if not key.startswith("reward/")}
-    drawing = info.pop(DRAWING, None)
+    # Before format 3 there is only the episode's mean, which says nothing of one turn among several.
+    of_turns = row.get("turn_advantages") or [row["advantage"] if len(turns) == 1 else None] * len(turns)
+    for turn, advantage in zip(turns, of_turns, strict=True):
+        turn["advantage"] = advantage
+    drawing, error = info.pop(DRAWING, None), info.pop("error", None)
     return {
         **({"drawing": drawing} if isinstance(drawing, dict) else {}),
+        **({"error": clip(as_text(error), TEXT_LENGTH)} if error else {}),
         **{name: row[name] for name in ("reward", "advantage", "stop_reason", "scripted")},
         "turns": turns,
         "parts": json.loads(row["reward_parts"]),
         "info": clip("\n".join(f"{key}: {as_text(value)}" for key, value in info.items()), TEXT_LENGTH // 4),
     }
+
+
+def _name(card: Record) -> CardName:
+    return card["step"], card["number"]
 
 
 def _digests(card: Record) -> Iterator[str]:
@@ -196,7 +212,7 @@ def _sample_note(run: Run, cards: Sequence[Record]) -> str:
     shown = {True: 0, False: 0}
     for card in cards:
         shown[card["step"] is None] += sum(len(column["episodes"]) for column in card["columns"] if column["main"])
-    evaluated = (run.results.get("model") or run.results.get("baseline", {})).get("episodes", 0)
+    evaluated = run.results.get(run.latest, {}).get("episodes", 0)
     trained = sum(record.get("episodes/count", 0) for record in run.metrics)
     counts = [(shown[True], evaluated, "held-out"), (shown[False], trained, "training")]
     text = " and ".join(f"{own:,} of {total:,} {kind} episodes" for own, total, kind in counts if total)

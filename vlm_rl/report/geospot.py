@@ -2,22 +2,24 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
+from heapq import nlargest
 from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 
-from vlm_rl.report.episodes import numbers_in_shown_evaluation, read_column, read_groups
+from vlm_rl.report.episodes import numbers_in_shown_evaluation, read_groups
 from vlm_rl.report.results import sides_of
-from vlm_rl.report.runs import Run
+from vlm_rl.report.runs import Run, reading
 from vlm_rl.report.sizes import clip, spread
-from vlm_rl.tracking.episodes import step_file
+from vlm_rl.tracking.episodes import read_step, step_file
 from vlm_rl.tracking.files import Record
 
 LARGE_LAKE_KM2 = 15_000
 MAX_GUESSES = 300  # more lines than this hide the map
+FARTHEST_MISSES = 20
 
 
 def geospot_of(run: Run) -> Record | None:
@@ -25,22 +27,47 @@ def geospot_of(run: Run) -> Record | None:
     sources: dict[str, tuple[str, Path, int | None]] = {
         name: (title, run.evaluation_file(name), None) for name, title in run.titles.items() if name in run.results
     }
-    if "model" not in sources and run.metrics:
-        last = run.metrics[-1]["step"]
+    if "model" not in sources and (last := _step_to_show(run)):
         sources["model"] = (f"Training step {last}", step_file(run.folder / "episodes", last), last)
     layers = []
     for role, (title, path, step) in sources.items():
-        indices = [row["index"] for row in run.evaluated_rows(role)] if step is None else read_column(path, "index")
-        groups = read_groups(path, "index", set(spread(sorted(set(indices)), MAX_GUESSES)), ["slot", "info", "reply"])
-        rows = spread([row for own in groups.values() for row in own], MAX_GUESSES)
-        if guesses := [(row, guess) for row in rows if (guess := _guess(row))]:
+        with reading(path):
+            episodes = read_step(path, ["index", "slot", "info"])
+        farthest = farthest_misses(episodes)
+        others = [place for place in range(len(episodes)) if place not in farthest]
+        places = sorted([*farthest, *spread(others, MAX_GUESSES - len(farthest))])
+        _add_replies(episodes, {episodes[place]["index"] for place in places}, path)
+        if guesses := {place: guess for place in places if (guess := _guess(episodes[place]))}:
             numbers = numbers_in_shown_evaluation(run, role) if step is None else {}
-            for row, guess in guesses:
-                number = numbers.get(row["index"]) if step is None else row["slot"]
-                guess["card"] = None if number is None else (step, number)
-            own = [guess for _, guess in guesses]
-            layers.append({"role": role, "title": title, "guesses": own, "episodes": len(indices)})
+            for place, guess in guesses.items():
+                number = numbers.get(guess["row"]) if step is None else episodes[place]["slot"]
+                guess |= {"card": None if number is None else (step, number), "farthest": place in farthest}
+            layers.append({"role": role, "title": title, "guesses": list(guesses.values()), "episodes": len(episodes)})
     return {"layers": layers, **_outlines(), "within": _within(run)} if layers else None
+
+
+def farthest_misses(episodes: Sequence[Record]) -> list[int]:
+    """Return the places in `episodes` of the guesses that lie farthest from the truth."""
+    infos = ((place, json.loads(one["info"])) for place, one in enumerate(episodes) if "_guess_position" in one["info"])
+    km = {
+        place: info["distance_km"] for place, info in infos if info.get("_guess_position") and info.get("distance_km")
+    }
+    return nlargest(FARTHEST_MISSES, km, key=km.__getitem__)
+
+
+def _add_replies(episodes: Sequence[Record], rows: Collection[int], path: Path) -> None:
+    """Read the replies to `rows` alone, since all of them may not fit in memory."""
+    replies = {index: iter(own) for index, own in read_groups(path, "index", rows, ["reply"]).items()}
+    for episode in episodes:
+        if episode["index"] in replies:
+            episode.update(next(replies[episode["index"]]))
+
+
+def _step_to_show(run: Run) -> int | None:
+    """Return the latest step whose images were saved. A supervised step has no guesses of the model's own."""
+    sampled = [record for record in run.metrics if record["step"] > run.supervised_steps]
+    pictured = [record for record in sampled if record.get("episodes/thumbnails")]
+    return (pictured or sampled)[-1]["step"] if sampled else None
 
 
 def _guess(row: Record) -> Record | None:

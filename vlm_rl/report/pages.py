@@ -14,10 +14,11 @@ import jinja2
 from vlm_rl.errors import UserError
 from vlm_rl.report import results
 from vlm_rl.report.comparison import comparison_of
+from vlm_rl.report.costs import as_duration
 from vlm_rl.report.curves import run_curves
 from vlm_rl.report.episodes import browser_of
 from vlm_rl.report.geospot import geospot_of
-from vlm_rl.report.runs import Run, find_jobs, is_run, reading
+from vlm_rl.report.runs import SWEEP_FILE, Run, find_jobs, is_run, reading
 from vlm_rl.report.sizes import as_text, clip, script_json
 from vlm_rl.tracking.files import Record
 from vlm_rl.version import __version__
@@ -32,7 +33,8 @@ def page_of(folders: Sequence[Path], out: Path) -> str:
         raise UserError("there is nothing to report: name the folder of a run, an evaluation or a sweep")
     if len(jobs) == 1 and is_run(folders[0]):
         return _run_page(Run.read(jobs[0]))
-    comparison = comparison_of(jobs, out)
+    within = (parent for job in jobs for parent in job.parents if any(map(parent.is_relative_to, folders)))
+    comparison = comparison_of(jobs, out, [one for one in dict.fromkeys(within) if (one / SWEEP_FILE).is_file()])
     return _render("comparison.html", {"curves": comparison["curves"]}, **comparison)
 
 
@@ -48,8 +50,8 @@ def _jobs_of(folder: Path) -> list[Path]:
 
 def _run_page(run: Run) -> str:
     geospot = geospot_of(run)
-    guesses = (guess for layer in (geospot or {}).get("layers", []) for guess in layer["guesses"])
-    browser = browser_of(run, {guess["card"] for guess in guesses if guess["card"]})
+    guesses = [guess for layer in (geospot or {}).get("layers", []) for guess in layer["guesses"] if guess["card"]]
+    browser = browser_of(run, {one["card"] for one in guesses}, {one["card"] for one in guesses if one["farthest"]})
     data = {"curves": run_curves(run), "geospot": geospot, "browser": browser, "overdue": _overdue(run)}
     return _render(
         "run.html",
@@ -59,6 +61,7 @@ def _run_page(run: Run) -> str:
         verdict=results.verdict_of(run),
         warnings=results.warnings_of(run),
         sides=results.sides_of(run),
+        rl_gain=results.rl_gain_of(run),
         score=results.score,
         tables=[*results.label_tables(run), *results.breakdown_tables(run), results.metrics_table(run)]
         if run.results
@@ -73,7 +76,7 @@ def _overdue(run: Run) -> Record | None:
 
 
 def _render(template: str, data: Record, **values: Any) -> str:
-    scripts = [(_PAGE / name).read_text("utf-8") for name in ("page.js", "charts.js", "map.js", "episodes.js")]
+    scripts = [(_PAGE / name).read_text("utf-8") for name in ("page.js", "charts.js", "episodes.js", "map.js")]
     environment = _templates()
     return environment.get_template(template).render(
         values,
@@ -91,7 +94,7 @@ def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_PAGE), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    environment.filters |= {"number": _format_number, "clip": clip, "as_text": as_text}
+    environment.filters |= {"number": _format_number, "clip": clip, "as_text": as_text, "duration": as_duration}
     return environment
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from vlm_rl.report.runs import Run
+from vlm_rl.report.runs import MODELS, Run
 from vlm_rl.tracking.files import Record
 
 MAX_ROWS = 50
@@ -36,19 +36,22 @@ def score(results: Record | None, key: str = "reward") -> Score:
     return Score(results.get(key), (results.get("intervals") or {}).get(key))
 
 
-def gain(results: Record, key: str = "reward") -> Score:
-    """Return the gain over the baseline: the paired difference if it was stored, or else the difference of means."""
-    if paired := results.get("model", {}).get("differences", {}).get("baseline", {}).get(key):
+def paired_test(results: Record, key: str, over: str) -> Record:
+    return results.get("model", {}).get("differences", {}).get(over, {}).get(key, {}) if over in results else {}
+
+
+def gain(results: Record, key: str = "reward", over: str = "baseline") -> Score:
+    """Return the model's gain: the paired difference if it was stored, or else the difference of means."""
+    if paired := paired_test(results, key, over):
         return Score(paired["mean"], paired.get("interval"))
-    before, after = (score(results.get(name), key).value for name in ("baseline", "model"))
+    before, after = (score(results.get(name), key).value for name in (over, "model"))
     return Score(None if before is None or after is None else after - before)
 
 
 def sides_of(run: Run) -> list[Side]:
     baseline, model, titles = run.results.get("baseline", {}), run.results.get("model", {}), run.titles
     sides = [
-        Side("baseline", titles["baseline"], baseline),
-        Side("model", titles["model"], model),
+        *(Side(name, titles[name], run.results.get(name, {})) for name in MODELS),
         Side("shuffled", f"{titles['model']}, images shuffled", model.get("shuffled_images", {})),
         Side("shuffled", f"{titles['model']}, frames shuffled", model.get("shuffled_frames", {})),
         Side("constant", "Best constant answer", model.get("constant_answer") or baseline.get("constant_answer", {})),
@@ -57,14 +60,45 @@ def sides_of(run: Run) -> list[Side]:
     return [side for side in sides if side.results]
 
 
+def rl_gain_of(run: Run) -> dict[str, Record]:
+    """Return the paired tests of the model against its warm start, by metric."""
+    keys = ["accuracy"] if "judged_by" in run.results.get("model", {}) else ["reward", "accuracy"]
+    return {key: test for key in keys if (test := paired_test(run.results, key, "warm_start"))}
+
+
 def verdict_of(run: Run) -> list[Record]:
-    """Return the verdict that the evaluation stored. If there is none, say what is not known."""
-    if sentences := run.results.get("model", {}).get("verdict"):
+    return [*_credit(run), *_stored_verdict(run)]
+
+
+def flags_of(run: Run) -> list[Record]:
+    return [sentence for sentence in verdict_of(run) if sentence["level"] in ("warning", "bad")]
+
+
+def _credit(run: Run) -> list[Record]:
+    """Say so if the results cannot be credited to RL, unless the stored verdict does."""
+    stored = run.results.get(run.latest, {}).get("verdict", [])
+    step, supervised = run.evaluated_step(run.latest), run.supervised_steps
+    if not (step and supervised) or any(sentence.get("check") == "rl_gain" for sentence in stored):
+        return []
+    if step <= supervised:
+        text = f"These results come from {step:,} supervised steps and no RL step."
+        return [{"check": "rl_gain", "level": "info", "text": text}]
+    if "warm_start" in run.results:
+        return []
+    text = f"The run took {supervised:,} supervised steps and then {step - supervised:,} RL steps."
+    text += " The two were not measured apart, so any gain may come from either."
+    return [{"check": "rl_gain", "level": "warning", "text": text}]
+
+
+def _stored_verdict(run: Run) -> list[Record]:
+    """If the evaluation stored no verdict, say what is not known."""
+    if run.latest != "baseline" and (sentences := run.results.get(run.latest, {}).get("verdict")):
         return sentences
     if not run.results:
         text = "Nothing has been evaluated. Training reward alone does not show that the model learned to look."
     elif "model" not in run.results:
-        text = "Only the baseline has been evaluated so far."
+        evaluated = "baseline has" if run.latest == "baseline" else "baseline and the warm start have"
+        text = f"Only the {evaluated} been evaluated so far."
     else:
         before, after = (score(run.results.get(name)).value for name in ("baseline", "model"))
         text = "No held-out episode was scored." if after is None else f"Held-out reward is {after:.3f}."
@@ -88,9 +122,10 @@ def metrics_table(run: Run) -> Table:
     keys = {key: None for side in sides for key, value in side.results.items() if isinstance(value, int | float)}
     rows = [(key, [score(side.results, key) for side in sides]) for key in keys]
     headings = [side.title for side in sides]
-    if {"baseline", "model"} <= run.results.keys():
-        headings.append("Change")
-        rows = [(key, [*scores, gain(run.results, key)]) for key, scores in rows]
+    for over, heading in {"baseline": "Change", "warm_start": "Change by RL"}.items():
+        if {over, "model"} <= run.results.keys():
+            headings.append(heading)
+            rows = [(key, [*scores, gain(run.results, key, over)]) for key, scores in rows]
     return Table("All metrics", headings, rows)
 
 
@@ -99,14 +134,15 @@ def label_tables(run: Run) -> list[Table]:
     sides = {side.title: side.results["by_label"] for side in sides_of(run) if "by_label" in side.results}
     if not sides:
         return []
-    main = sides.get(run.titles["model"]) or next(iter(sides.values()))
+    main = sides.get(run.titles[run.latest]) or next(iter(sides.values()))
+    models = [title for title in run.titles.values() if title in sides]
     largest = sorted(main, key=lambda label: -main[label]["episodes"])[:MAX_ROWS]
     rows = []
     for label in sorted(largest, key=lambda label: main[label]["accuracy"]):
-        own = [parts.get(label, {}) for parts in sides.values()]
-        scores = [*(score(one, "accuracy") for one in own), *(Score(one.get("answers")) for one in own[:2])]
+        scores = [score(parts.get(label), "accuracy") for parts in sides.values()]
+        scores += [score(sides[title].get(label), "answers") for title in models]
         rows.append((label, [Score(main[label]["episodes"]), *scores]))
-    headings = ["Episodes", *sides, *(f"Times said, {title.lower()}" for title in list(sides)[:2])]
+    headings = ["Episodes", *sides, *(f"Times said: {title}" for title in models)]
     return [Table("Accuracy by label", headings, rows, _largest_note(len(rows), len(main)))]
 
 

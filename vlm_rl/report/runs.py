@@ -1,7 +1,7 @@
 """Reads a job's folder, whether the job has finished, is running or has failed."""
 
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +11,7 @@ import yaml
 
 from vlm_rl.errors import UserError
 from vlm_rl.evaluation.rows import ROW_COLUMNS
+from vlm_rl.models.trained import checkpoints_in
 from vlm_rl.tracking.episodes import read_step, step_file
 from vlm_rl.tracking.files import Record, read_records
 from vlm_rl.tracking.history import comparable, scoring_id
@@ -20,6 +21,9 @@ from vlm_rl.utils.nested import leaves
 from vlm_rl.utils.secrets import secrets_in, without_known_secrets, without_secrets
 
 SEARCH_DEPTH = 4  # hydra.sweep.subdir may name a folder within folders
+SWEEP_FILE = "multirun.yaml"
+SUPERVISED = "supervised"
+MODELS = ("baseline", "warm_start", "model")  # the names of a run's evaluations, in the order of training
 
 
 @dataclass(slots=True)
@@ -41,7 +45,7 @@ class Run:
         scoring = read_provenance(folder).get("scoring", {})
         digests = {key: value for key, value in scoring.items() if key.endswith((".code", ".fingerprint"))}
         history = comparable(_read_log(folder / "evaluations.jsonl"), scoring_id(folder))
-        secrets = secrets_in(config := _read_object(folder / "config.yaml", yaml.safe_load))
+        secrets = secrets_in(config := read_object(folder / "config.yaml", yaml.safe_load))
         return cls(
             folder,
             settings=leaves(without_secrets(config)) | digests,
@@ -49,8 +53,8 @@ class Run:
             events=without_known_secrets(_read_log(folder / "events.jsonl"), secrets),
             history=history,
             # The history also names the episodes' files, so the two agree while the run goes on.
-            results={entry["name"]: entry["results"] for entry in history} or _read_object(folder / "eval.json"),
-            summary=_read_object(folder / "summary.json"),
+            results=_latest_results(history) or read_object(folder / "eval.json"),
+            summary=read_object(folder / "summary.json"),
             is_running=is_locked(folder),
             secrets=secrets,
         )
@@ -66,10 +70,10 @@ class Run:
         if self.is_evaluation:
             return "evaluation"
         if self.summary:
-            return f"finished {self.summary['total_steps']:,} steps"
-        place = (
-            f"step {self.metrics[-1]['step'] if self.metrics else 0} of {self.settings.get('trainer.total_steps', '?')}"
-        )
+            steps = self.summary["total_steps"]
+            is_timed_out = self.settings.get("trainer.max_minutes") and steps < self.settings["trainer.total_steps"]
+            return f"finished {steps:,} steps" + ", at its time limit" * bool(is_timed_out)
+        place = f"step {self.steps} of {self.settings.get('trainer.total_steps', '?')}"
         if self.is_running:
             return f"unfinished: running, at {place}"
         return f"unfinished: stopped or killed at {place}" if self.metrics else "no step yet: failed or starting"
@@ -77,6 +81,40 @@ class Run:
     @property
     def is_unfinished(self) -> bool:
         return not (self.is_evaluation or self.summary)
+
+    @property
+    def last_checkpoint(self) -> int | None:
+        return max(checkpoints_in(self.folder), default=None)
+
+    @property
+    def steps(self) -> int:
+        return self.metrics[-1]["step"] if self.metrics else 0
+
+    @property
+    def supervised_steps(self) -> int:
+        """How many of the steps so far were supervised. They come first."""
+        if self.settings.get("algorithm.name") == "sft":
+            return self.steps
+        return min(self.settings.get("trainer.sft_steps") or 0, self.steps)
+
+    @property
+    def boundary(self) -> int | None:
+        """The last step of the warm start, if RL steps have followed it."""
+        return self.supervised_steps if 0 < self.supervised_steps < self.steps else None
+
+    @property
+    def method(self) -> str | None:
+        """What has trained the model. The algorithm's name alone would take the credit for a warm start."""
+        name = self.settings.get("algorithm.name")
+        if name == "sft" or 0 < self.supervised_steps == self.steps:
+            return SUPERVISED
+        has_warm_start = self.settings.get("trainer.sft_steps") and not self.is_evaluation
+        return f"warm start + {name}" if has_warm_start else name
+
+    @property
+    def latest(self) -> str:
+        """The name of the evaluation of the most trained model."""
+        return next((name for name in reversed(MODELS) if name in self.results), "model")
 
     def evaluated_rows(self, name: str) -> list[Record]:
         """The `ROW_COLUMNS` of the latest evaluation of that name; no episodes if there is none."""
@@ -87,9 +125,16 @@ class Run:
 
     @property
     def titles(self) -> dict[str, str]:
-        """What the page calls the two models."""
-        before, after = ("Baseline", "Model") if self.is_evaluation else ("Before", "After")
-        return {"baseline": before, "model": after}
+        """What the page calls each of `MODELS`."""
+        if self.is_evaluation:
+            before, after = "Baseline", "Model"
+        elif "warm_start" in self.results:
+            before, after = "Untrained", "RL"
+        elif 0 < self.evaluated_step("model") <= self.supervised_steps:
+            before, after = "Untrained", "Supervised"
+        else:
+            before, after = "Before", "After"
+        return {"baseline": before, "warm_start": "Warm start", "model": after}
 
     def evaluated_step(self, name: str) -> int:
         return max((entry["step"] for entry in self.history if entry["name"] == name), default=0)
@@ -98,6 +143,16 @@ class Run:
         if self.is_evaluation and name == "model" and not control:
             return step_file(self.folder / "episodes", 0)
         return step_file(self.folder / "evaluations", self.evaluated_step(name), name, *control)
+
+
+def _latest_results(history: Sequence[Record]) -> Record:
+    """`warm_start` and `model` are both kept only if RL steps lie between them."""
+    latest = {entry["name"]: entry for entry in history}
+    if {"warm_start", "model"} <= latest.keys() and (
+        gap := latest["model"]["step"] - latest["warm_start"]["step"]
+    ) <= 0:
+        del latest["model" if gap else "warm_start"]
+    return {name: entry["results"] for name, entry in latest.items()}
 
 
 def is_run(folder: Path) -> bool:
@@ -110,7 +165,7 @@ def find_jobs(folder: Path, depth: int = SEARCH_DEPTH, in_sweep: bool = False) -
         return [folder]
     children = [child for child in folder.iterdir() if child.is_dir() and not child.name.startswith(".")]
     children.sort(key=lambda child: child.name.zfill(12) if child.name.isdigit() else child.name)
-    sweeping = in_sweep or (folder / "multirun.yaml").is_file()
+    sweeping = in_sweep or (folder / SWEEP_FILE).is_file()
     jobs = [job for child in children if depth for job in find_jobs(child, depth - 1, sweeping)]
     return jobs or ([folder] if in_sweep else [])
 
@@ -124,7 +179,7 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"cannot read {path} ({reason}): restore it, or remove it to leave it out") from None
 
 
-def _read_object(path: Path, parse: Callable[[bytes], Any] = json.loads) -> Record:
+def read_object(path: Path, parse: Callable[[bytes], Any] = json.loads) -> Record:
     with reading(path):
         value = parse(path.read_bytes()) if path.exists() else {}
         if not isinstance(value, dict):

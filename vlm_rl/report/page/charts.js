@@ -50,17 +50,26 @@ function keepDrawn(node, draw) {
   if (!node.closest("details:not([open])")) update();
 }
 
-function lineChart(node, lines, hidden, stages) {
+function lineChart(node, lines, hidden, { stages = [], boundaries = [], byTime = false }) {
   let zoom = null;
   function draw() {
-    const range = zoom ?? extent(lines.flatMap((line) => line.x), 0.02);
+    const range = zoom ?? extent([...lines.flatMap((line) => line.x), ...boundaries.map((one) => one.step)], 0.02);
+    const isInRange = ({ step }) => step >= range[0] && step <= range[1];
     const shown = lines.filter((line) => !hidden.has(line.name));
     const inView = shown.flatMap((line) => line.y.filter((_, at) => line.x[at] >= range[0] && line.x[at] <= range[1]));
-    const { svg, x, y, label, floor, inner, valueAt } = frame(node, range, extent(inView.length ? inView : [0], 0.06), "step");
-    for (const step of ticks(...range, inner / 60, 1)) label(short(step), x(step), floor + 14);
-    for (const { step, index } of stages.filter((stage) => stage.step >= range[0] && stage.step <= range[1])) {
+    const xTitle = byTime ? "minutes of training" : "step";
+    const { svg, x, y, label, floor, inner, valueAt } = frame(node, range, extent(inView.length ? inView : [0], 0.06), xTitle);
+    for (const step of ticks(...range, inner / 60, byTime ? 0 : 1)) label(short(step), x(step), floor + 14);
+    for (const { step, index } of stages.filter(isInRange)) {
       svg.append(shape("path", { class: "stage", "data-step": step, d: `M${x(step)},${MARGIN.top}V${floor}` }));
       label(String(index), x(step), MARGIN.top - 4);
+    }
+    for (const { step, colour } of boundaries.filter((one) => isInRange(one) && !hidden.has(one.name))) {
+      const style = colour === undefined ? "" : `stroke: ${numbered(colour)}`;
+      svg.append(shape("path", { class: "boundary", style, "data-step": step, d: `M${x(step)},${MARGIN.top}V${floor}` }));
+      if (style || stages.length) continue; // there is no room for words
+      if (x(step) - MARGIN.left > 60) label("warm start", x(step) - 4, MARGIN.top - 4, "end");
+      if (MARGIN.left + inner - x(step) > 20) label("RL", x(step) + 4, MARGIN.top - 4, "start");
     }
     // An inner svg clips what a zoom leaves outside.
     const area = shape("svg", { x: MARGIN.left, width: inner, height: floor, viewBox: `${MARGIN.left} 0 ${inner} ${floor}` });
@@ -79,24 +88,24 @@ function lineChart(node, lines, hidden, stages) {
       start = valueAt(event);
       svg.setPointerCapture(event.pointerId);
     };
-    svg.onpointermove = (event) => {
+    onPoint(svg, (event) => {
       const step = valueAt(event);
       band.setAttribute("x", x(Math.min(start ?? step, step)));
       band.setAttribute("width", Math.abs(x(step) - x(start ?? step)) || 1);
       const nearest = (line) => line.x.reduce((best, own, at) => Math.abs(own - step) < Math.abs(line.x[best] - step) ? at : best, 0);
-      const describe = (line, at = nearest(line)) => [swatch(line.ink), `${short(line.y[at])} at step ${line.x[at]}: `, element("bdi", {}, line.name)];
+      const when = (value) => byTime ? `after ${value} min` : `at step ${value}`;
+      const describe = (line, at = nearest(line)) => [swatch(line.ink), `${short(line.y[at])} ${when(line.x[at])}: `, element("bdi", {}, line.name)];
       showTooltip(event, ...shown.slice(0, 20).map((line) => describe(line)));
-    };
+    }, () => band.setAttribute("width", 0));
     svg.onpointerup = (event) => {
       const [from, to] = [start ?? valueAt(event), valueAt(event)];
       start = null;
       if (Math.abs(x(to) - x(from)) < 8) return;
       zoom = [Math.min(from, to), Math.max(from, to)];
+      showTooltip(event);
       draw();
     };
-    svg.onpointerleave = () => band.setAttribute("width", 0);
   }
-  node.onpointerleave = (event) => showTooltip(event);
   node.ondblclick = () => {
     zoom = null;
     draw();
@@ -112,9 +121,9 @@ function drawCurves(curves) {
   ));
   const coloursOf = (lines) => new Map(lines.map((line) => [line.name, line.ink]));
   for (const figure of document.querySelectorAll("figure[data-group]")) {
-    const lines = styled(curves[figure.dataset.group][figure.dataset.place].lines);
+    const chart = curves[figure.dataset.group][figure.dataset.place], lines = styled(chart.lines);
     const hidden = shared ? hiddenEverywhere : new Set();
-    redraws.push(lineChart(figure.querySelector(".plot"), lines, hidden, curves.stages));
+    redraws.push(lineChart(figure.querySelector(".plot"), lines, hidden, chart.by_time ? { byTime: true } : curves));
     if (!shared && figure.dataset.group === "main") figure.append(legend(coloursOf(lines), hidden, redraws.at(-1)));
   }
   const everyLine = curves.main.flatMap((chart) => styled(chart.lines));
@@ -132,7 +141,8 @@ function drawWithin(lines) {
     shown.forEach(({ role, name, share }, place) => {
       const bars = share.map((own, at) => {
         const bar = shape("rect", { x: x(at + 0.1) + place * width, y: y(own), width, height: floor - y(own) });
-        return Object.assign(bar, { onpointermove: (event) => showTooltip(event, `${name}: ${percent(own)}`), onpointerleave: showTooltip });
+        onPoint(bar, (event) => showTooltip(event, `${name}: ${percent(own)}`));
+        return bar;
       });
       svg.append(Object.assign(shape("g", { class: "trace", style: `color: var(--${role})` }, ...bars), { line: { name, y: share } }));
     });

@@ -8,8 +8,14 @@ const STOPS = { length: "cut off: reply too long", context: "cut off: context fu
 const div = (className, ...children) => element("div", { className }, ...children);
 const tag = (text, className = "") => element("bdi", { className }, text);
 const text = (content, className = "") => div(`text ${className}`, content);
-const labelled = (label, content) => div("labelled", element("small", {}, label), text(content));
+const labelled = (label, ...contents) => div("labelled", element("small", {}, label), div("", ...contents));
 const figure = (value) => value?.toFixed(3) ?? "–";
+const signed = (value) => `${value > 0 ? "+" : ""}${figure(value)}`;
+const standing = (advantage) => advantage > 0 ? "ahead" : advantage < 0 ? "behind" : "";
+
+// A held-out reply may be scripted too, but then it is a stored reply of the model that is being graded.
+const isDemonstration = (card, episode) => card.step !== null && episode.scripted;
+const ownEpisodes = (card) => card.columns.find((one) => one.main).episodes.filter((one) => !isDemonstration(card, one));
 
 const image = (digest) =>
   element("img", { src: `data:image/jpeg;base64,${data.browser.images[digest]}`, alt: "What the model was shown" });
@@ -28,8 +34,18 @@ function enlarge(digests) {
   }
   const timer = digests.length > 1 && setInterval(next, FRAME_MILLISECONDS);
   next();
-  dialog.onclick = () => dialog.close();
-  dialog.onclose = () => clearInterval(timer);
+  // The image is an entry in the history, so that Back closes it. Every other way to close it goes back too, once.
+  history.pushState(null, "");
+  addEventListener("popstate", () => {
+    clearInterval(timer);
+    dialog.close();
+  }, { once: true });
+  let isLeaving = false;
+  dialog.onclick = dialog.oncancel = (event) => {
+    event.preventDefault();
+    if (!isLeaving) history.back();
+    isLeaving = true;
+  };
   dialog.showModal();
 }
 
@@ -45,12 +61,16 @@ function pictures(digests) {
   return div("images", ...visuals.map(picture));
 }
 
-function turnView(turn, place, turns) {
-  return div("turn",
-    turns.length > 1 && element("small", {}, `Turn ${place + 1}, reward ${figure(turn.reward)}`),
-    turn.images.length > 0 && pictures(turn.images),
-    turn.shown !== "" && text(turn.shown, "shown"),
-    text(turn.reply, "reply"));
+function turnView(turn, place, count, speaker) {
+  const advantage = speaker === "Model" ? turn.advantage : null;
+  return div(`turn ${standing(advantage)}`,
+    count > 1 && div("tags",
+      tag(`Turn ${place + 1}`),
+      tag(`reward ${figure(turn.reward)}`),
+      advantage !== null && tag(`advantage ${signed(advantage)}`, "advantage")),
+    (turn.images.length > 0 || turn.shown !== "") &&
+      labelled("Env", turn.images.length > 0 && pictures(turn.images), turn.shown !== "" && text(turn.shown, "shown")),
+    labelled(speaker, text(turn.reply, "reply")));
 }
 
 /** True boxes and the reply's boxes or points, which are given in shares of the image's sides. */
@@ -72,23 +92,25 @@ function drawingView(drawing, digest) {
   return div("boxes", button, element("small", {}, "Dashed: the truth. Solid: the reply."));
 }
 
-function episodeView({ turns, reward, advantage, parts, stop_reason, scripted, info, drawing }, digest) {
-  return div(`episode ${advantage > 0 ? "ahead" : advantage < 0 ? "behind" : ""}`,
+function episodeView({ turns, reward, advantage, parts, stop_reason, scripted, info, error, drawing }, digest, isDemonstration) {
+  const isMeanShown = !isDemonstration && advantage !== null && (turns.length === 1 || turns.every((turn) => turn.advantage === null));
+  return div("episode",
     drawing && isKept(digest) && drawingView(drawing, digest),
-    ...turns.map(turnView),
+    ...turns.map((turn, place) => turnView(turn, place, turns.length, scripted ? "Given" : "Model")),
+    error && labelled("Error", text(error, "error")),
     div("tags",
       tag(reward === null ? "failed" : `reward ${figure(reward)}`, "reward"),
-      advantage !== null && tag(`advantage ${advantage > 0 ? "+" : ""}${figure(advantage)}`, "advantage"),
+      isMeanShown && tag(`${turns.length > 1 ? "mean " : ""}advantage ${signed(advantage)}`, "advantage"),
       ...Object.entries(parts).map(([name, value]) => tag(`${name} ${figure(value)}`)),
       STOPS[stop_reason] && tag(STOPS[stop_reason]),
-      scripted && tag("given, not sampled")),
+      scripted && tag(isDemonstration ? "a demonstration, not the model's reply" : "given, not sampled")),
     info !== "" && element("details", {}, element("summary", {}, "info"), text(info)));
 }
 
 function columnView({ title, images, episodes, count }, card) {
   return div("column",
     title !== "" && element("h4", {}, title),
-    div("replies", ...episodes.map((one) => episodeView(one, images[0] ?? card.images[0]))),
+    div("replies", ...episodes.map((one) => episodeView(one, images[0] ?? card.images[0], isDemonstration(card, one)))),
     images.length > 0 && pictures(images),
     episodes.length < count && element("small", {}, `${episodes.length} of ${count} replies`));
 }
@@ -102,23 +124,26 @@ function cardView(card) {
         tag(`row ${card.row}`),
         tag(card.env),
         card.category && tag(card.category, "category"),
-        card.change && tag(`change ${card.change > 0 ? "+" : ""}${figure(card.change)}`, "change")),
-      labelled("Prompt", card.prompt),
-      card.truth !== null && labelled("Truth", card.truth),
+        card.change && tag(`change ${signed(card.change)}`, "change")),
+      labelled("Prompt", text(card.prompt)),
+      card.truth !== null && labelled("Truth", text(card.truth)),
       div("columns", ...card.columns.map((one) => columnView(one, card)))));
 }
 
+const kindOf = (card) => card.step === null ? "held out" : ownEpisodes(card).length ? "training" : "demonstrations";
+
 /** The card with only the replies in the reward's range, or null if it does not pass the filters. */
 function filtered(card, { step, category, lowest, highest, text: words }) {
-  const steps = card.step === null ? ["", "held out"] : ["", "training", String(card.step)];
+  const steps = card.step === null ? ["", "held out"] : ["", kindOf(card), String(card.step)];
   if (!steps.includes(step.value) || (category.value && category.value !== card.category)) return null;
 
-  const replies = card.columns.flatMap((column) => column.episodes).flatMap((episode) => episode.turns);
-  const texts = [card.prompt, card.truth, card.env, ...replies.map((turn) => turn.reply)];
+  const textsOf = ({ turns, error, info, stop_reason }) => [...turns.flatMap((turn) => [turn.shown, turn.reply]), error, info, STOPS[stop_reason]];
+  const texts = [card.prompt, card.truth, card.env, ...card.columns.flatMap((column) => column.episodes).flatMap(textsOf)];
   if (!texts.some((one) => one?.toLowerCase().includes(words.value.toLowerCase()))) return null;
 
-  const inRange = ({ reward }) => {
-    const shown = Number(figure(reward)); // as the page rounds it; a failed episode is in no range
+  const inRange = (episode) => {
+    // As the page rounds it. A failed episode is in no range, and neither is a demonstration.
+    const shown = isDemonstration(card, episode) ? NaN : Number(figure(episode.reward));
     return (lowest.value === "" || shown >= lowest.valueAsNumber) && (highest.value === "" || shown <= highest.valueAsNumber);
   };
   const columns = card.columns.map((one) => one.main ? { ...one, episodes: one.episodes.filter(inRange) } : one);
@@ -127,7 +152,7 @@ function filtered(card, { step, category, lowest, highest, text: words }) {
 
 /** The mean of the main column. A failed episode is worse than any other. */
 function rewardOf(card) {
-  const rewards = card.columns.find((one) => one.main).episodes.map((one) => one.reward).filter((one) => one !== null);
+  const rewards = ownEpisodes(card).map((one) => one.reward).filter((one) => one !== null);
   return rewards.length ? rewards.reduce((a, b) => a + b) / rewards.length : -Number.MAX_VALUE;
 }
 
@@ -153,11 +178,13 @@ function browse(cards) {
   const [form, list, count, more] = ["filters", "cards", "matches", "show-more"].map((id) => document.getElementById(id));
   const distinct = (key) => [...new Set(cards.map((card) => card[key]))].filter((value) => value !== null);
   const steps = distinct("step");
-  const kinds = steps.length && cards[0].step === null ? [new Option("Held out", "held out"), new Option("Training", "training")] : [];
+  const present = new Set(cards.map(kindOf));
+  const kinds = ["Held out", "Training", "Demonstrations"]
+    .map((name) => new Option(name, name.toLowerCase())).filter(({ value }) => present.size > 1 && present.has(value));
   form.elements.step.append(new Option("All", ""), ...kinds, ...steps.map((step) => new Option(`Step ${step}`, step)));
   form.elements.category.append(new Option("All", ""), ...distinct("category").sort().map((name) => new Option(name, name)));
 
-  let matches;
+  let matches, shownHash;
   more.onclick = () => {
     list.append(...matches.slice(list.children.length, list.children.length + CARDS_AT_ONCE).map(cardView));
     more.hidden = list.children.length === matches.length;
@@ -165,9 +192,11 @@ function browse(cards) {
   function update(chosen) {
     const rank = ORDERS[form.elements.order.value];
     matches = chosen ? [chosen] : cards.map((card) => filtered(card, form.elements)).filter(Boolean);
-    matches.sort((a, b) => rank(a) - rank(b) || (a.step !== null) - (b.step !== null));
+    const isLast = (card) => rank !== ORDERS[""] && kindOf(card) === "demonstrations"; // they are not the model's
+    matches.sort((a, b) => isLast(a) - isLast(b) || rank(a) - rank(b) || (a.step !== null) - (b.step !== null));
     count.textContent = chosen ? "The episode chosen on the map. " : `${matches.length} of ${cards.length} groups match.`;
     if (chosen) count.append(element("button", { type: "button", onclick: form.oninput }, "Show all"));
+    shownHash = location.hash;
     list.replaceChildren();
     more.onclick();
   }
@@ -185,7 +214,8 @@ function browse(cards) {
     update(named(state.get("card")));
   }
   form.onsubmit = (event) => event.preventDefault();
-  for (const moment of ["popstate", "pageshow"]) addEventListener(moment, restore);
+  addEventListener("pageshow", restore);
+  addEventListener("popstate", () => location.hash !== shownHash && restore()); // closing an image keeps the reader's place
   restore();
 }
 

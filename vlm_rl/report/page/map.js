@@ -3,6 +3,21 @@
 
 const WORLD = { x: -180, y: -90, width: 360, height: 180 };
 const CLOSEST = 3; // degrees across
+const DOT_REACH = 8; // pixels
+const MISSES_LISTED = 6;
+
+const distanceOf = (one) => one.guess && one.km !== null ? `, ${Math.round(one.km).toLocaleString("en")} km off` : "";
+
+/** Buttons under the map, each with an episode's image, that lead to the episodes. */
+function listEpisodes(heading, guesses) {
+  function entry(one) {
+    const card = one.card && named(nameOf(one.card)), digest = card?.images.find(isKept);
+    const facts = `${one.title}, row ${one.row}${distanceOf(one)}${card ? "" : ". Its episode is not on this page."}`;
+    const words = div("", element("small", {}, facts), tag(one.reply));
+    return element("button", { type: "button", disabled: !card, onclick: () => showCard(one.card) }, digest && image(digest), words);
+  }
+  document.getElementById("map-episodes").replaceChildren(element("h4", {}, heading), div("entries", ...guesses.map(entry)));
+}
 
 function drawMap({ layers, land, lakes, borders }) {
   const node = document.querySelector("#map .plot"), hidden = new Set();
@@ -12,24 +27,13 @@ function drawMap({ layers, land, lakes, borders }) {
   const at = ([lat, lon]) => `${lon},${-lat}`;
 
   // A dot is a line of no length, so that it keeps its size at any zoom.
-  function dot(name, position, one) {
-    const path = shape("path", { class: name, d: `M${at(position)}h0` });
-    const distance = one.guess && one.km !== null ? [`${Math.round(one.km)} km off`] : [];
-    path.onpointermove = (event) => showTooltip(event, `row ${one.row}: ${one.reply}`, ...distance);
-    path.onpointerleave = showTooltip;
-    path.onclick = (event) => {
-      if (dragged) return;
-      const isShown = one.card && showCard(one.card);
-      showTooltip(event, ...(isShown ? [] : ["Its episode is not on this page."]));
-    };
-    return path;
-  }
+  const dot = (name, position) => shape("path", { class: name, d: `M${at(position)}h0` });
   const truths = new Map(layers.flatMap((layer) => layer.guesses).map((one) => [at(one.truth), one]));
-  const groups = new Map([["Truth", shape("g", {}, ...[...truths.values()].map((one) => dot("truth", one.truth, one)))]]);
+  const groups = new Map([["Truth", shape("g", {}, ...[...truths.values()].map((one) => dot("truth", one.truth)))]]);
   for (const { role, title, guesses } of layers) {
     const placed = guesses.filter((one) => one.guess);
     const misses = shape("path", { class: "miss", d: placed.map((one) => `M${at(one.guess)}L${at(one.truth)}`).join("") });
-    const dots = placed.map((one) => dot("guess", one.guess, one));
+    const dots = placed.map((one) => dot("guess", one.guess));
     groups.set(title, shape("g", { class: role, style: `color: var(--${role})` }, misses, ...dots));
   }
   svg.append(...groups.values());
@@ -64,6 +68,29 @@ function drawMap({ layers, land, lakes, borders }) {
     if (dragged) show({ ...view, x: view.x + held.point.x - x, y: view.y + held.point.y - y });
   };
   svg.onpointerleave = () => { held = null; };
+
+  /** Every episode with a dot under the pointer, since dots hide each other. */
+  function episodesAt(event) {
+    const { x, y } = under(event), reach = DOT_REACH / svg.getScreenCTM().a;
+    const isNear = (position) => position && Math.hypot(position[1] - x, -position[0] - y) <= reach;
+    return everyGuess.filter((one) => !hidden.has(one.title) && (isNear(one.guess) || (!hidden.has("Truth") && isNear(one.truth))));
+  }
+  const everyGuess = layers.flatMap(({ title, guesses }) => guesses.map((one) => ({ ...one, title })));
+  onPoint(svg, (event) => {
+    const found = episodesAt(event), lines = found.slice(0, 3).map((one) => `${one.title}, row ${one.row}${distanceOf(one)}: ${one.reply}`);
+    showTooltip(event, ...lines, ...(found.length > 3 ? [`and ${found.length - 3} more: click to list them`] : []));
+  });
+  svg.addEventListener("click", (event) => {
+    const found = dragged ? [] : episodesAt(event), cards = new Set(found.map((one) => one.card && nameOf(one.card)));
+    if (!found.length) return;
+    showTooltip(event);
+    if (cards.size === 1 && found[0].card && showCard(found[0].card)) return;
+    listEpisodes(`${found.length} ${found.length > 1 ? "episodes" : "episode"} at this dot`, found);
+    document.getElementById("map-episodes").scrollIntoView({ block: "nearest" });
+  });
+  const misses = everyGuess.filter((one) => one.farthest && one.title === layers.at(-1).title).sort((a, b) => b.km - a.km);
+  const isFirstOfItsRow = (one) => misses.find((other) => other.row === one.row) === one;
+  if (misses.length) listEpisodes("The farthest misses", misses.filter(isFirstOfItsRow).slice(0, MISSES_LISTED));
 
   const button = (text, ariaLabel, onclick) => element("button", { type: "button", ariaLabel, title: ariaLabel, onclick }, text);
   const controls = [button("+", "Zoom in", () => zoom(2)), button("−", "Zoom out", () => zoom(0.5)), button("⌂", "Whole world", () => show(WORLD))];

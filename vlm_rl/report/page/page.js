@@ -44,6 +44,16 @@ function showTooltip(event, ...lines) {
   tooltip.style.top = within(event.clientY, tooltip.offsetHeight, innerHeight);
 }
 
+/** Calls `show` under a mouse, and at a tap. A finger leaves as it lifts, so its tooltip stays until the next touch. */
+function onPoint(node, show, hide = () => {}) {
+  const ofMouse = (listener) => (event) => event.pointerType !== "touch" && listener(event);
+  node.addEventListener("pointermove", ofMouse(show));
+  node.addEventListener("click", show);
+  node.addEventListener("pointerleave", ofMouse((event) => { showTooltip(event); hide(); }));
+}
+
+addEventListener("pointerdown", (event) => showTooltip(event));
+
 function noteSilence({ written, seconds }) {
   const notice = document.getElementById("progress"), silence = Date.now() / 1000 - written;
   if (!notice) return;
