@@ -20,7 +20,7 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """visit(path) opens a page offline. The test fails on any request, console error or warning, or exception."""
-    context, faults = browser.new_context(offline=True), []
+    context, faults = browser.new_context(offline=True, has_touch=True), []
     context.set_default_timeout(120_000)
 
     def open_page(path, width=1280):

@@ -52,17 +52,35 @@ def write_pictures(folder, digests, side=32):
 
 
 def write_run(folder, metrics, config=None, finished=True, **results):
-    """`results` are the evaluations: `baseline` before the first step, and `model` after the last."""
+    """`results` are the evaluations: `baseline`, `warm_start` after trainer.sft_steps, and `model` at the end."""
     folder.mkdir(parents=True)
     (folder / "provenance.json").write_text('{"format": 1}')
     (folder / "config.yaml").write_text(yaml.safe_dump({"trainer": {"total_steps": 3}, **(config or {})}))
     write_lines(folder / "metrics.jsonl", [{"step": step, **record} for step, record in enumerate(metrics, 1)])
-    steps = {"baseline": 0, "model": len(metrics)}
+    steps = {"baseline": 0, "warm_start": (config or {}).get("trainer", {}).get("sft_steps"), "model": len(metrics)}
     history = [{"step": steps[name], "name": name, "results": own} for name, own in results.items()]
     write_lines(folder / "evaluations.jsonl", history)
     if finished:
         (folder / "summary.json").write_text(json.dumps({"total_steps": len(metrics), "final_reward": 0.5}))
     return folder
+
+
+def write_warm_started(folder, rl_steps=2, algorithm="grpo", **results):
+    """Two supervised steps of 30 seconds and 7 tokens, then RL steps of 60 seconds and 10 tokens."""
+    supervised = {"loss/sft": 2.0, "time/step": 30.0, "episodes/count": 1, "episodes/scripted": 1}
+    rl = {"reward/mean": 0.5, "time/step": 60.0, "episodes/count": 2, "episodes/scripted": 0, "reply/tokens_mean": 5.0}
+    config = {"algorithm": {"name": algorithm}, "trainer": {"sft_steps": 2, "total_steps": 2 + rl_steps}}
+    write_run(folder, [supervised, supervised | {"loss/sft": 1.0}] + [rl] * rl_steps, config, **results)
+    for step in (1, 2):
+        demonstration = episode(reply="demonstrated", scripted=True, advantage=1.0, turn_lengths=[7])
+        write_episodes(step_file(folder / "episodes", step), [demonstration])
+    return folder
+
+
+def write_sweep_file(folder, overrides, subdir="${hydra.job.num}", params=None):
+    sweeper = {"_target_": "hydra._internal.core_plugins.basic_sweeper.BasicSweeper", "params": params}
+    hydra = {"sweep": {"subdir": subdir}, "sweeper": sweeper, "overrides": {"task": overrides}}
+    (folder / "multirun.yaml").write_text(yaml.safe_dump({"hydra": hydra}))
 
 
 def write_long_run(folder, steps=10_000):

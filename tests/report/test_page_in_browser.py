@@ -1,12 +1,14 @@
 import io
 import json
+import shutil
 import sys
 
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 from tests.helpers import colour_overrides
-from tests.report.folders import episode, write_episodes, write_lines, write_pictures, write_run
+from tests.report.folders import episode, write_episodes, write_lines, write_pictures, write_run, write_warm_started
 from vlm_rl.config import command as config
 from vlm_rl.envs.geospot.gazetteer import gazetteer
 from vlm_rl.eval import evaluate
@@ -139,7 +141,7 @@ def test_whatever_a_run_holds_stays_text(visit, tmp_path):
     assert "characters left out" in shown[3] and shown[3].endswith("the answer")
     page.click("#show-more")
     assert (len(shown), page.locator(".card").count()) == (10, 12)
-    assert texts(page, ".card:first-child .labelled .text") == [MARKUP, MARKUP]
+    assert texts(page, ".card:first-child > div > .labelled .text") == [MARKUP, MARKUP]
     assert texts(page, "#verdict > .sentences li") == [MARKUP]
     assert MARKUP in page.text_content("#warnings") and MARKUP in texts(page, ".results th")
     assert page.text_content("h1") == "<b>run"
@@ -167,8 +169,8 @@ def test_geospot_guesses_are_joined_to_the_truth_on_a_map(visit, tmp_path):
     assert "1 naming no place" in page.text_content("#map")
 
 
-def placed(row, truth, guess, **columns):
-    info = {"_truth_position": truth, "_guess_position": guess, "distance_km": 1.0}
+def placed(row, truth, guess, km=1.0, **columns):
+    info = {"_truth_position": truth, "_guess_position": guess, "distance_km": km}
     return episode(row, f"guess {guess[0]}", info=json.dumps(info), **columns)
 
 
@@ -238,7 +240,10 @@ def test_a_page_says_whether_its_run_is_running_silent_or_stopped(visit, unfinis
         )
         monkeypatch.setattr("vlm_rl.report.pages.QUIET_SECONDS", 0)
         assert "probably killed" in visit(refresh(unfinished)).text_content("#progress")
-    assert "stopped or killed at step 1 of 3" in visit(refresh(unfinished)).text_content("header")
+    assert "stopped or killed at step 1 of 3" in (page := visit(refresh(unfinished))).text_content("header")
+    assert "no checkpoint" in page.text_content("#progress") and "resumes" not in page.text_content("#progress")
+    (unfinished / "checkpoints/step_1").mkdir(parents=True)
+    assert "resumes it from its checkpoint of step 1" in visit(refresh(unfinished)).text_content("#progress")
 
 
 def test_episodes_are_sorted_and_the_filters_survive_going_back(visit, report):
@@ -271,7 +276,7 @@ def test_an_image_or_a_crop_is_enlarged(visit, report):
         assert page.get_attribute("#enlarged img", "src") == small.get_attribute("src")
         assert page.locator("#enlarged img").bounding_box()["height"] > 600
         page.keyboard.press("Escape")
-        assert page.is_hidden("#enlarged")
+        page.wait_for_selector("#enlarged", state="hidden")
 
 
 def test_a_curve_zooms_to_a_dragged_range_and_back(visit, report):
@@ -309,13 +314,23 @@ def test_a_sweep_over_algorithm_and_learning_rate_ends_in_one_page(visit, tiny, 
 
     page = visit(folder / "report.html")
     heading, *rows = (texts(row, "th, td") for row in page.locator("#runs tr").all())
-    assert heading[1:4] == ["algorithm.name", "optim.lr", "Held-out reward"]
+    assert heading[1:6] == ["algorithm.name", "optim.lr", "Training time", "Reply tokens", "Held-out reward"]
     assert [row[1:3] for row in rows] == [["ppo", "0.01"], ["ppo", "0.001"], ["grpo", "0.01"], ["grpo", "0.001"]]
     rewards = [json.loads((folder / f"{job}/eval.json").read_text())["model"]["reward"] for job in range(4)]
-    assert [float(row[3].split()[0]) for row in rows] == pytest.approx(rewards, abs=1e-3)
+    assert [float(row[5].split()[0]) for row in rows] == pytest.approx(rewards, abs=1e-3)
     curves = drawn(page, chart("Training reward"))
     assert [len(curve) for curve in curves.values()] == [2] * 4
     assert "3 (algorithm=grpo, optim.lr=0.001)" in curves
+    assert page.locator("#missing").count() == 0 and "cannot be listed" not in page.text_content("#verdict")
+
+    shutil.rmtree(folder / "3")
+    (folder / "2/summary.json").unlink()
+    page = visit(refresh(folder))
+    assert texts(page, "#verdict li")[0].startswith("No winner yet: 2 of the 4 jobs have not finished.")
+    assert [texts(row, "th, td") for row in page.locator("#missing tr").all()][1:] == [
+        ["2", "algorithm=grpo optim.lr=0.01", "unfinished: stopped or killed at step 2 of 2"],
+        ["3", "algorithm=grpo optim.lr=0.001", "not started"],
+    ]
 
 
 def test_a_clip_is_one_strip_and_plays_in_order(visit, tmp_path):
@@ -340,3 +355,107 @@ def test_boxes_and_points_are_drawn_where_they_lie(visit, tmp_path):
     assert page.locator(".drawing circle.found").count() == 1 and page.locator(".drawing b").count() == 0
     page.click(".boxes button")
     assert page.locator("#enlarged rect.truth").is_visible()
+
+
+@pytest.fixture(scope="module")
+def warm_started(tmp_path_factory):
+    """In step 3, one episode gets its first turn right and its second wrong, and another fails."""
+    paired = {"reward": {"mean": 0.125, "interval": [0.05, 0.2], "p_value": 0.004, "rows": 80}}
+    results = {"baseline": {"reward": 0.25}, "warm_start": {"reward": 0.625}}
+    results["model"] = {"reward": 0.75, "differences": {"warm_start": paired}}
+    folder = write_warm_started(tmp_path_factory.mktemp("warm") / "run", **results)
+    for step, name in [(0, "baseline"), (2, "warm_start"), (4, "model")]:
+        write_episodes(step_file(folder / "evaluations", step, name), [episode(reply=name, reward=0.5)])
+    turns = {"turn_observations": ["", "A wall is ahead."], "turn_image_digests": [[], []], "advantage": -0.25}
+    turns |= {"turn_replies": ["left", "up"], "turn_rewards": [0.25, 0.0]}
+    failed = episode(1, "down", None, info=json.dumps({"padding": "x" * 900, "error": "Timeout", "more": "x" * 900}))
+    episodes = [episode(reward=0.25, **turns, turn_advantages=[0.5, -1.0]), failed]
+    write_episodes(step_file(folder / "episodes", 3), episodes)
+    write_episodes(path := step_file(folder / "episodes", 4), [episode(reward=0.25, **turns)])
+    pq.write_table(pq.read_table(path).drop_columns("turn_advantages"), path)  # as in formats 1 and 2
+    write_pictures(folder, ["picture0"])
+    return refresh(folder)
+
+
+def test_the_warm_start_stands_between_the_untrained_model_and_rl(visit, warm_started):
+    page = visit(warm_started)
+    assert "warm start + grpo" in page.text_content("header")
+    assert [" ".join(text.split()) for text in texts(page, ".tile")] == [
+        "Untrained 0.250",
+        "Warm start, step 2 0.625",
+        "RL, step 4 0.750",
+        "RL minus warm start +0.125 0.050 to 0.200 reward, paired on 80 rows, p = 0.004",
+    ]
+    assert drawn(page, chart("Reward"))["held out"] == [0.25, 0.625, 0.75]
+    assert list(drawn(page, chart("Supervised loss")).values()) == [[2.0, 1.0]]
+    marks = page.locator("#curves > .charts .boundary").evaluate_all("all => all.map(one => one.dataset.step)")
+    assert marks == ["2"] * page.locator("#curves > .charts figure").count()
+    assert texts(page, ".card:first-child .reply") == ["baseline", "warm_start", "model"]
+
+
+def test_each_turn_has_its_own_advantage_and_says_who_wrote_what(visit, warm_started):
+    page = visit(warm_started)
+    page.select_option("[name=step]", "3")
+    assert texts(page, ".card:first-child .advantage") == ["advantage +0.500", "advantage -1.000"]
+    assert (texts(page, ".ahead .reply"), texts(page, ".behind .reply")) == (["left"], ["up"])
+    assert texts(page, ".card:first-child .turn .labelled") == ["Modelleft", "EnvA wall is ahead.", "Modelup"]
+    page.select_option("[name=step]", "4")
+    assert texts(page, ".advantage") == ["mean advantage -0.250"] and page.locator(".ahead, .behind").count() == 0
+
+
+def test_demonstrations_stay_apart_and_search_finds_observations_and_errors(visit, warm_started):
+    page = visit(warm_started)
+    for order in ("best", "worst"):
+        page.select_option("[name=order]", order)
+        assert texts(page, ".reply")[-2:] == ["demonstrated"] * 2
+    page.select_option("[name=step]", "demonstrations")
+    assert texts(page, ".reply") == ["demonstrated"] * 2 and page.locator(".advantage, .ahead").count() == 0
+    page.select_option("[name=step]", "")
+    page.fill("[name=lowest]", "1")
+    assert texts(page, ".reply") == []
+    page.fill("[name=lowest]", "")
+    for words, replies in {"a wall": ["left", "up"] * 2, "timeout": ["down"]}.items():
+        page.fill("[name=text]", words)
+        assert texts(page, ".reply") == replies
+    assert texts(page, ".error") == ["Timeout"]
+
+
+def test_back_closes_an_enlarged_image_and_keeps_the_readers_place(visit, warm_started):
+    page = visit(warm_started)
+    card = page.query_selector(".card")
+    for close in (page.go_back, lambda: page.keyboard.press("Escape"), lambda: page.click("#enlarged")):
+        page.click(".card .images button")
+        assert page.is_visible("#enlarged")
+        close()
+        page.wait_for_selector("#enlarged", state="hidden")
+        assert page.url == warm_started.as_uri() and card.evaluate("node => node.isConnected")
+    page.go_back()
+    assert page.url == "about:blank"
+
+
+def test_a_tap_shows_a_curves_values_until_the_next_one(visit, warm_started):
+    page = visit(warm_started, width=360)
+    page.tap(f"{chart('Reward')} .plot")
+    assert page.is_visible("#tooltip") and "0.625 at step 2: held out" in page.text_content("#tooltip")
+    page.tap("#curves h2")
+    assert page.is_hidden("#tooltip")
+
+
+def test_the_map_has_the_farthest_misses_and_a_shared_dot_lists_its_episodes(visit, tmp_path, monkeypatch):
+    for name, limit in {"geospot.MAX_GUESSES": 4, "geospot.FARTHEST_MISSES": 2, "episodes.MAX_ROWS": 1}.items():
+        monkeypatch.setattr(f"vlm_rl.report.{name}", limit)
+    monkeypatch.setattr("vlm_rl.report.episodes.BUDGET_BYTES", 0)
+    rows = [placed(row, [0, row], [0, row]) for row in range(30)]
+    rows[7], rows[11] = placed(7, [0, 7], [50, -100], km=9000), placed(11, [0, 11], [50, -100], km=9500)
+    rows[5] = episode(5, info=json.dumps({"_truth_position": [0, 5], "_guess_position": None, "distance_km": 20_000}))
+    folder = write_run(tmp_path / "run", [{}], model={"reward": 1.0})
+    write_episodes(step_file(folder / "evaluations", 1, "model"), rows)
+    write_pictures(folder, [f"picture{row}" for row in range(30)])
+
+    page, listed = visit(refresh(folder)), "#map-episodes button:has(img) small"
+    assert texts(page, listed) == ["After, row 11, 9,500 km off", "After, row 7, 9,000 km off"]
+    page.locator("#map .plot").scroll_into_view_if_needed()
+    page.mouse.click(*centre(page.locator("#map .guess").nth(1)))
+    assert page.text_content("#map-episodes h4") == "2 episodes at this dot"
+    page.locator(listed).last.click()
+    assert texts(page, ".card > div > .tags > *")[1] == "row 11" and page.locator(".card img").count() == 1

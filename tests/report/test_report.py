@@ -77,7 +77,7 @@ def test_a_sweep_lists_unfinished_failed_and_damaged_jobs(tmp_path):
         "finished 3",
     ]
     assert [html.index(status) for status in statuses] == sorted(map(html.index, statuses))
-    for sentence in ("is 0.600 over 1 seed", "differ in data.val", "for 3 of the 4 runs"):
+    for sentence in ("No winner yet: 3 of the 4 jobs have not finished", "differ in data.val", "cannot be listed"):
         assert sentence in html
 
 
