@@ -67,12 +67,12 @@ def write_run(folder, metrics, config=None, finished=True, **results):
 
 def write_warm_started(folder, rl_steps=2, algorithm="grpo", **results):
     """Two supervised steps of 30 seconds and 7 tokens, then RL steps of 60 seconds and 10 tokens."""
-    supervised = {"loss/sft": 2.0, "time/step": 30.0, "episodes/count": 1, "episodes/scripted": 1}
+    supervised = {"loss/sft": 2.0, "time/step": 30.0, "episodes/count": 1, "episodes/scripted": 1, "episodes/tokens": 7}
     rl = {"reward/mean": 0.5, "time/step": 60.0, "episodes/count": 2, "episodes/scripted": 0, "reply/tokens_mean": 5.0}
     config = {"algorithm": {"name": algorithm}, "trainer": {"sft_steps": 2, "total_steps": 2 + rl_steps}}
     write_run(folder, [supervised, supervised | {"loss/sft": 1.0}] + [rl] * rl_steps, config, **results)
     for step in (1, 2):
-        demonstration = episode(reply="demonstrated", scripted=True, advantage=1.0, turn_lengths=[7])
+        demonstration = episode(reply="demonstrated", scripted=True, advantage=1.0)
         write_episodes(step_file(folder / "episodes", step), [demonstration])
     return folder
 

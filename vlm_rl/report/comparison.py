@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from vlm_rl.errors import UserError
-from vlm_rl.report.costs import reply_tokens, training_seconds
+from vlm_rl.report.costs import reply_tokens, seconds_by_step
 from vlm_rl.report.curves import overlaid_curves
 from vlm_rl.report.names import described, shortest_endings, with_method
 from vlm_rl.report.ranking import settings_of, verdict_on
@@ -41,8 +41,8 @@ def comparison_of(folders: Sequence[Path], out: Path, sweeps: Sequence[Path] = (
                 "evaluated_step": run.evaluated_step("model") if run.is_unfinished else None,
                 "settings": {key: clip(differences[key].get(place, "–")) for key in leading},
                 "scores": _scores(run),
-                "seconds": max(training_seconds(run).values(), default=None),
-                "tokens": _tokens_if_readable(run),
+                "seconds": max(seconds_by_step(run).values(), default=None),
+                "tokens": reply_tokens(run),
                 "flags": flags_of(run),
             }
         )
@@ -118,13 +118,6 @@ def _scores(run: Run) -> dict[str, Score]:
         "Held-out accuracy": score(model, "accuracy"),
         "Final training reward": Score(run.summary.get("final_reward")),
     }
-
-
-def _tokens_if_readable(run: Run) -> int | None:
-    try:
-        return reply_tokens(run)
-    except UserError:  # one damaged file must not cost the whole comparison
-        return None
 
 
 def _missing_jobs(runs: Sequence[Run], names: Sequence[str], plans: Mapping[Path, Plan]) -> list[Record]:

@@ -1,23 +1,16 @@
 """What a run's training cost, in time and in tokens."""
 
-from statistics import fmean
-
-from vlm_rl.report.episodes import read_column
 from vlm_rl.report.runs import Run
-from vlm_rl.report.sizes import spread
-from vlm_rl.tracking.episodes import step_file
-
-MAX_COUNTED_STEPS = 500  # each takes a file to read
 
 
-def training_seconds(run: Run) -> dict[int, float]:
+def seconds_by_step(run: Run) -> dict[int, float]:
     """Return the training time up to the end of each step, without evaluations. It is empty if no step was timed."""
     evaluated = {entry["step"]: entry["time/unix"] for entry in run.history if "time/unix" in entry}
     elapsed, total = {}, 0.0
     for record in run.metrics:
         if (seconds := record.get("time/step")) is None:
             continue
-        # `time/step` may begin before an evaluation, but training began no earlier than that evaluation's end.
+        # In earlier releases, `time/step` includes the evaluation before the step.
         if (since := record.get("time/unix", 0) - evaluated.get(record["step"] - 1, 0)) > 0:
             seconds = min(seconds, since)
         elapsed[record["step"]] = total = total + seconds
@@ -26,16 +19,14 @@ def training_seconds(run: Run) -> dict[int, float]:
 
 def reply_tokens(run: Run) -> int | None:
     """Return the number of sampled and demonstrated reply tokens, or None if the logs do not tell."""
-    counts = [
-        record["reply/tokens_mean"] * (record["episodes/count"] - record.get("episodes/scripted", 0))
-        for record in run.metrics
-        if record.get("reply/tokens_mean") is not None
-    ]
-    if steps := run.supervised_steps:  # the metrics leave demonstrations out, so the episodes are read
-        paths = (step_file(run.folder / "episodes", step) for step in spread(range(1, steps + 1), MAX_COUNTED_STEPS))
-        if not (logged := [episodes for path in paths if (episodes := read_column(path, "turn_lengths"))]):
+    counts = []
+    for record in run.metrics:
+        if "episodes/tokens" in record:
+            counts.append(record["episodes/tokens"])
+        elif record.get("episodes/scripted"):  # earlier releases did not count the tokens of demonstrations
             return None
-        counts.append(steps * fmean(sum(map(sum, episodes)) for episodes in logged))
+        elif record.get("reply/tokens_mean") is not None:
+            counts.append(record["reply/tokens_mean"] * record.get("episodes/count", 0))
     return round(sum(counts)) if counts else None
 
 

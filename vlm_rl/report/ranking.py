@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from vlm_rl.report.costs import as_duration, training_seconds
+from vlm_rl.report.costs import as_duration, seconds_by_step
 from vlm_rl.report.names import Differences, described, with_method
 from vlm_rl.report.pooling import Pool, shared_rows
 from vlm_rl.report.results import Score, flags_of, score
@@ -48,7 +48,7 @@ def settings_of(
         return values or with_method(name, own[0], differences)
 
     def seconds(own: Sequence[int]) -> float | None:
-        return fmean(max(training_seconds(runs[place]).values(), default=0) for place in own) or None
+        return fmean(max(seconds_by_step(runs[place]).values(), default=0) for place in own) or None
 
     return [
         Setting(label(own), own, pool, pool.score(), pool.minus(pools[0][1]) if rank else Score(), seconds(own))

@@ -9,6 +9,7 @@ from vlm_rl.tracking.files import Record
 
 MAX_ROWS = 50
 MAX_TABLES = 12
+_STEP_COUNTS = ("supervised_steps", "rl_steps")
 
 
 class Score(NamedTuple):
@@ -120,7 +121,7 @@ def warnings_of(run: Run) -> list[Record]:
 def metrics_table(run: Run) -> Table:
     sides = sides_of(run)
     keys = {key: None for side in sides for key, value in side.results.items() if isinstance(value, int | float)}
-    rows = [(key, [score(side.results, key) for side in sides]) for key in keys]
+    rows = [(key, [score(side.results, key) for side in sides]) for key in keys if key not in _STEP_COUNTS]
     headings = [side.title for side in sides]
     for over, heading in {"baseline": "Change", "warm_start": "Change by RL"}.items():
         if {over, "model"} <= run.results.keys():

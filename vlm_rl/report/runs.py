@@ -95,6 +95,8 @@ class Run:
         """How many of the steps so far were supervised. They come first."""
         if self.settings.get("algorithm.name") == "sft":
             return self.steps
+        if (model := self.results.get("model", {})).get("rl_steps"):  # a resume may have changed trainer.sft_steps
+            return model["supervised_steps"]
         return min(self.settings.get("trainer.sft_steps") or 0, self.steps)
 
     @property
@@ -148,10 +150,12 @@ class Run:
 def _latest_results(history: Sequence[Record]) -> Record:
     """`warm_start` and `model` are both kept only if RL steps lie between them."""
     latest = {entry["name"]: entry for entry in history}
-    if {"warm_start", "model"} <= latest.keys() and (
-        gap := latest["model"]["step"] - latest["warm_start"]["step"]
-    ) <= 0:
-        del latest["model" if gap else "warm_start"]
+    if {"warm_start", "model"} <= latest.keys():
+        gap = latest["model"]["step"] - latest["warm_start"]["step"]
+        if gap < 0:
+            del latest["model"]
+        elif not latest["model"]["results"].get("rl_steps", gap):
+            del latest["warm_start"]
     return {name: entry["results"] for name, entry in latest.items()}
 
 
