@@ -30,7 +30,7 @@ def test_the_batch_indexes_the_sampled_episodes_and_changes_none_of_them():
     assert [each.episodes for each in groups] == before
     assert batch.slots == [1] and list(map(id, batch.episodes)) == list(map(id, groups[1].episodes[::2]))
     assert batch.targets.advantages.tolist() == [-0.5] * 2 + [0.5] * 3
-    assert list(map(batch.mean_advantages, groups)) == [[None, None], [-0.5, None, 0.5]]
+    assert list(map(batch.mean_advantages, groups)) == [[[None], [None]], [[-0.5], [None], [0.5]]]
 
 
 def test_an_advantage_function_sees_each_episodes_rewards_and_views():

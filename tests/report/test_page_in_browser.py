@@ -442,8 +442,9 @@ def test_a_tap_shows_a_curves_values_until_the_next_one(visit, warm_started):
 
 
 def test_the_map_has_the_farthest_misses_and_a_shared_dot_lists_its_episodes(visit, tmp_path, monkeypatch):
-    for name, limit in {"geospot.MAX_GUESSES": 4, "geospot.FARTHEST_MISSES": 2, "episodes.MAX_ROWS": 1}.items():
+    for name, limit in {"geospot.MAX_GUESSES": 4, "episodes.MAX_ROWS": 1}.items():
         monkeypatch.setattr(f"vlm_rl.report.{name}", limit)
+    monkeypatch.setattr("vlm_rl.evaluation.rows.FARTHEST_MISSES", 2)
     monkeypatch.setattr("vlm_rl.report.episodes.BUDGET_BYTES", 0)
     rows = [placed(row, [0, row], [0, row]) for row in range(30)]
     rows[7], rows[11] = placed(7, [0, 7], [50, -100], km=9000), placed(11, [0, 11], [50, -100], km=9500)

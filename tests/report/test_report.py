@@ -166,6 +166,14 @@ def test_of_many_rows_the_worst_the_best_and_the_most_changed_are_kept_with_thei
     assert len(list((tmp_path / "thumbnails").iterdir())) <= 400
 
 
+def test_the_image_of_the_farthest_miss_is_kept_among_equal_rewards(tmp_path):
+    info = json.dumps({"_guess_position": [0, 0], "distance_km": 9000})
+    found = Evaluation({"reward": 0.0}, thumbnails={f"picture{row}": b"jpeg" for row in range(900)})
+    found.episodes.add([episode(row, reward=0.0, info=info if row == 451 else "{}") for row in range(900)])
+    write_evaluation(tmp_path, found, None)
+    assert (tmp_path / "thumbnails/picture451.jpg").exists()
+
+
 def test_before_is_joined_to_the_same_row_or_to_none(tmp_path):
     folder = write_run(tmp_path / "run", STEPS, baseline={"reward": 0.25}, model={"reward": 0.5})
     write_episodes(step_file(folder / "evaluations", 0, "baseline"), [episode(0, "of 0"), episode(1, "of 1")])

@@ -83,7 +83,7 @@ def test_episodes_read_back_in_order_with_one_schema(tmp_path):
             odd = episode(None, info={f"key{step}": [step]}) if step % 2 else episode(1.0)
             groups = rollouts([group(odd, odd, index=5), group(odd, index=5, category=step)])
             advantage = None if step % 2 else 0.5
-            log.log_step(step, groups.with_advantages(lambda own, one=advantage: [one] * len(own.episodes)), {})
+            log.log_step(step, groups.with_advantages(lambda own, one=advantage: [[one]] * len(own.episodes)), {})
     (tmp_path / "episodes" / ".step_00000013.parquet.partial").write_bytes(b"torn")
     table = pd.read_parquet(tmp_path / "episodes")
     expected = [(step, slot, sample) for step in range(2, 13) for slot, sample in [(0, 0), (0, 1), (1, 0)]]

@@ -1,7 +1,9 @@
 """The rows of a logged evaluation: which are the same in another, which share an image, and which are worth showing."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from heapq import nlargest
 from itertools import chain, groupby, islice, zip_longest
 from statistics import fmean
 
@@ -12,6 +14,7 @@ from vlm_rl.types import FRAME_PREFIX
 
 ROW_COLUMNS = ["index", "prompt", "ground_truth", "image_digests", "reward"]
 SHOWN_ROWS = 200
+FARTHEST_MISSES = 20
 
 Clusters = Mapping[int, int]  # from a row to the first of those that it is resampled with
 
@@ -69,6 +72,15 @@ def changes(episodes: Sequence[Record], baseline: Sequence[Record]) -> dict[int,
     before = mean_rewards(renumbered(baseline, same_rows(baseline, episodes)))
     pairs = ((index, now, before.get(index)) for index, now in mean_rewards(episodes).items())
     return {index: now - then for index, now, then in pairs if now is not None and then is not None}
+
+
+def farthest_misses(episodes: Sequence[Record]) -> list[int]:
+    """Return the places in `episodes` of the guesses that lie farthest from the truth."""
+    infos = ((place, json.loads(one["info"])) for place, one in enumerate(episodes) if "_guess_position" in one["info"])
+    km = {
+        place: info["distance_km"] for place, info in infos if info.get("_guess_position") and info.get("distance_km")
+    }
+    return nlargest(FARTHEST_MISSES, km, key=km.__getitem__)
 
 
 def rows_to_show(episodes: Sequence[Record], baseline: Sequence[Record], count: int = SHOWN_ROWS) -> list[int]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vlm_rl.errors import UserError
 from vlm_rl.evaluation.result import Evaluation
-from vlm_rl.evaluation.rows import ROW_COLUMNS, rows_to_show
+from vlm_rl.evaluation.rows import ROW_COLUMNS, farthest_misses, rows_to_show
 from vlm_rl.tracking.console import results_table
 from vlm_rl.tracking.episodes import read_step, step_file, step_files, write_thumbnails
 from vlm_rl.tracking.files import write_json
@@ -37,6 +37,8 @@ def write_episodes(
     evaluation.episodes.write(path or step_file(stored, step, name), step)
     before = read_step(step_file(stored, 0, baseline), ROW_COLUMNS)
     shown = set(rows_to_show(list(evaluation.episodes.read(ROW_COLUMNS)), before))
+    infos = list(evaluation.episodes.read(["index", "info"]))
+    shown |= {infos[place]["index"] for place in farthest_misses(infos)}
     _write_thumbnails_of(shown, evaluation, folder)
     for set_name, other in evaluation.others.items():
         write_episodes(folder, step, f"{name}_set_{set_name}", other, baseline=f"baseline_set_{set_name}")

@@ -4,12 +4,12 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
-from heapq import nlargest
 from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 
+from vlm_rl.evaluation.rows import farthest_misses
 from vlm_rl.report.episodes import numbers_in_shown_evaluation, read_groups
 from vlm_rl.report.results import sides_of
 from vlm_rl.report.runs import Run, reading
@@ -19,7 +19,6 @@ from vlm_rl.tracking.files import Record
 
 LARGE_LAKE_KM2 = 15_000
 MAX_GUESSES = 300  # more lines than this hide the map
-FARTHEST_MISSES = 20
 
 
 def geospot_of(run: Run) -> Record | None:
@@ -44,15 +43,6 @@ def geospot_of(run: Run) -> Record | None:
                 guess |= {"card": None if number is None else (step, number), "farthest": place in farthest}
             layers.append({"role": role, "title": title, "guesses": list(guesses.values()), "episodes": len(episodes)})
     return {"layers": layers, **_outlines(), "within": _within(run)} if layers else None
-
-
-def farthest_misses(episodes: Sequence[Record]) -> list[int]:
-    """Return the places in `episodes` of the guesses that lie farthest from the truth."""
-    infos = ((place, json.loads(one["info"])) for place, one in enumerate(episodes) if "_guess_position" in one["info"])
-    km = {
-        place: info["distance_km"] for place, info in infos if info.get("_guess_position") and info.get("distance_km")
-    }
-    return nlargest(FARTHEST_MISSES, km, key=km.__getitem__)
 
 
 def _add_replies(episodes: Sequence[Record], rows: Collection[int], path: Path) -> None:

@@ -13,6 +13,7 @@ class EpisodeLog:
     run: Path
     total_steps: int
     thumbnail_interval: int
+    may_end_early: bool = False  # then the interval starts at 1, and grows with the steps
 
     def write(self, step: int, groups: Rollouts) -> None:
         """A file for each run of consecutive slots, so that the folder reads in one order with any number of ranks."""
@@ -26,4 +27,5 @@ class EpisodeLog:
             write_thumbnails(self.run, thumbnails_of(by_slot.values()))
 
     def has_thumbnails(self, step: int) -> bool:
-        return step in (1, self.total_steps) or step % self.thumbnail_interval == 0
+        interval = min(self.thumbnail_interval, step // 10 + 1) if self.may_end_early else self.thumbnail_interval
+        return step in (1, self.total_steps) or step % interval == 0

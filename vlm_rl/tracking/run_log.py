@@ -87,7 +87,9 @@ class RunLog(Log):
     ) -> None:
         self._scoring = scoring_id(folder)
         self.folder = folder.absolute()
-        self.episode_log = EpisodeLog(self.folder, total_steps, math.ceil(total_steps / THUMBNAIL_STEPS))
+        minutes = settings.trainer.max_minutes if settings else None
+        self._max_seconds = 60 * (minutes or math.inf)
+        self.episode_log = EpisodeLog(self.folder, total_steps, math.ceil(total_steps / THUMBNAIL_STEPS), bool(minutes))
         self._step, self._mixed_envs = finished_steps, mixed_envs
         self._config = without_secrets(plain(asdict(settings))) if settings else {}
         self._on_checkpoint, self._on_progress, self._report_due = on_checkpoint, on_progress, 0.0
@@ -96,7 +98,6 @@ class RunLog(Log):
         self._events_path = self.folder / "events.jsonl"
         self._rewind(finished_steps)
         self.training_seconds = training_seconds(self.folder, finished_steps)
-        self._max_seconds = 60 * ((settings and settings.trainer.max_minutes) or math.inf)
         events = read_records(self._events_path)
         self._stage = next((event["stage"] for event in reversed(events) if event["kind"] == "stage"), None)
         needs_rewards = not settings or settings.algorithm.reads_rewards

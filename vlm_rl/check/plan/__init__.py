@@ -80,6 +80,7 @@ class Plan:
         return {
             "the base model": size * job.model_bytes / job.size,
             f"{kept} checkpoint(s)": kept * 12 * count(job.model.trained),
+            "the warm start's weights": 4 * count(job.model.trained) * bool(trainer.sft_steps),
             "weights for the servers": job.model_bytes if job.settings.rollout.sync == "disk" else 0,
         }
 
