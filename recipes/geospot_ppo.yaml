@@ -5,13 +5,12 @@ defaults:
   - override /curriculum: geospot_laptop
   - override /algorithm: ppo_laptop
 
-about: GeoSpot with PPO, sized for a laptop. Its full-size sibling is geospot_ppo_qwen3vl_4b.
+about: GeoSpot with PPO alone, sized for a laptop. Its full-size sibling is geospot_ppo_qwen3vl_4b.
 trainer:
-  total_steps: 16
-  sft_steps: ${warm_start:8,${trainer.total_steps}}  # teaches the form of an answer
+  total_steps: 24
   groups_per_batch: 4
 optim:
-  lr: 2e-5
+  lr: 1.5e-5
   schedule: linear
 sampling:
-  max_new_tokens: 48
+  max_new_tokens: 40

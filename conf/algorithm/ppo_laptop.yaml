@@ -3,7 +3,8 @@ defaults:
   - ppo
   - _self_
 
-group_size: 4
+group_size: 8
+on_truncation: zero  # or a reply that rambles on after the answer would earn as much as one that stops
 ppo_epochs: 1
 gamma: 1.0
 gae_lambda: 1.0
