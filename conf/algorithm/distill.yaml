@@ -7,3 +7,4 @@ kl_in: loss
 group_size: 4
 clip_epsilon: 0.2
 teacher: null
+teacher_gamma: 0.9

@@ -13,7 +13,7 @@ from PIL import ImageOps
 from tests.helpers import colour_overrides, noise, read_metrics, relative_error, train_colours, write_colours
 from tests.reference import Reference
 from vlm_rl.algorithms.batch import TokenBatch
-from vlm_rl.algorithms.distill import distill
+from vlm_rl.algorithms.distill import distill, group_kl
 from vlm_rl.algorithms.papo import mask_patches
 from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.config import compose
@@ -133,7 +133,7 @@ def test_distillation_equals_plain_transformers(tiny, tmp_path, with_reward):
     (folder / "preprocessor_config.json").write_text(json.dumps(config))
     overrides = ["algorithm=grpo", "algorithm.normalizer=token"] if with_reward else ["algorithm=distill"]
     overrides += [f"algorithm.teacher={folder}", "+algorithm.loss_options.teacher_coef=0.7"]
-    overrides += ["algorithm.teacher_top_k=0"]
+    overrides += ["algorithm.teacher_top_k=0", "backend.max_tokens_per_pack=60"]
     metrics, groups, gradients = one_step(tiny("qwen2_vl"), tmp_path, *overrides)
 
     student, teacher = Reference(tiny("qwen2_vl")), Reference(folder)
@@ -141,7 +141,14 @@ def test_distillation_equals_plain_transformers(tiny, tmp_path, with_reward):
     assert teacher.inputs(messages)["input_ids"].numel() > student.inputs(messages)["input_ids"].numel()
     logprobs, taught = (torch.cat([plain_logprobs(one, group) for group in groups]) for one in (student, teacher))
     reverse_kl = (logprobs - taught).detach()
-    advantages = with_reward * torch.cat(list(map(plain_advantages, groups))) - 0.7 * reverse_kl
+    lengths = [len(episode.reply_token_ids) for group in groups for episode in group.episodes]
+    by_episode, later = reverse_kl.split(lengths), []
+    for index, own in enumerate(by_episode):
+        others = [one for other, one in enumerate(by_episode) if other != index and other // 4 == index // 4]
+        excess = own - torch.cat(others).mean()
+        later += [sum(0.9 ** (u - t) * excess[u] for u in range(t + 1, len(own))) for t in range(len(own))]
+    own_terms = torch.cat(list(map(plain_advantages, groups))) if with_reward else -0.7 * torch.tensor(later)
+    advantages = own_terms - 0.7 * reverse_kl
     assert 0.1 < metrics["distill/kl"] == pytest.approx(reverse_kl.mean().item(), abs=1e-4)
     assert_same(metrics, gradients, -(advantages * (logprobs - logprobs.detach()).exp()).mean(), student)
 
@@ -150,6 +157,7 @@ def test_distillation_equals_plain_transformers(tiny, tmp_path, with_reward):
 def test_distillation_over_the_likeliest_tokens_equals_plain_transformers(tiny, tmp_path, family, more):
     folder = write_tiny_model(family, tmp_path / "teacher", seed=1)
     more = [*more, f"+algorithm.views.same.images={HERE}.unchanged", "+algorithm.views.same.gradient=true"]
+    more += ["algorithm.teacher_gamma=0"]
     metrics, groups, gradients = one_step(
         tiny(family), tmp_path, "algorithm=distill", f"algorithm.teacher={folder}", *more
     )
@@ -194,6 +202,13 @@ def test_the_likeliest_tokens_keep_the_kls_gradient_and_lower_its_noise(foreign)
     sampled, split = gradients(), gradients(top_logprobs=log_p[ids], teacher_top_logprobs=top)
     assert torch.allclose(chances @ sampled, exact) and torch.allclose(chances @ split, exact)
     assert chances @ (split - exact).square().sum(1) < 0.5 * chances @ (sampled - exact).square().sum(1)
+
+
+def test_an_episode_alone_in_its_group_has_no_kl_to_be_compared_with():
+    logprobs, zeros = torch.tensor([-1.0, -2.0, -3.0]), torch.zeros(3)
+    views, baseline = {"teacher": zeros - 2.5}, group_kl([logprobs + 2.5])
+    batch = TokenBatch(logprobs, zeros, logprobs, None, None, zeros, zeros, 1, views, group_kl=baseline)
+    assert distill(batch, 0.2, teacher_gamma=0.9)[0].tolist() == [1.5, 0.5, -0.5]
 
 
 def test_a_view_changes_the_images_of_every_turn(tiny, tmp_path):

@@ -20,6 +20,7 @@ from vlm_rl.algorithms.batch import (
     TokenBatch,
     sampler_logprobs_of,
 )
+from vlm_rl.algorithms.distill import group_kl
 from vlm_rl.algorithms.estimators import center_groups, episode_means, gae
 from vlm_rl.algorithms.hooks import Advantage, PolicyLoss
 from vlm_rl.algorithms.moments import is_tied, pooled
@@ -241,6 +242,7 @@ class Algorithm:
             views=views if targets.ref_logprobs is None else {**views, REFERENCE: targets.ref_logprobs},
             top_logprobs=scores.candidates,
             teacher_top_logprobs=targets.teacher_top_logprobs,
+            group_kl=targets.group_kl,
         )
         loss, per_token = self._loss(batch)
         per_token |= {f"views/{name}/log_ratio": logprobs - view for name, view in views.items()}
@@ -262,8 +264,13 @@ def _scored_batch(scored: Scored) -> Batch:
         views = {name: Bundle(own[index].prompt, own[index].episodes) for name, own in scored.gradient_views.items()}
         bundles.append(Bundle(group.prompt, group.episodes, views))
     teacher, logprobs = scored.views.get(TEACHER), {name: one.logprobs for name, one in scored.views.items()}
+    sampled, kl = sampler_logprobs_of((batch := Batch(bundles)).episodes), None
+    if teacher and sampled is not None:
+        log_ratios = iter((sampled - teacher.logprobs).split(batch.lengths))
+        kl = torch.cat([group_kl([next(log_ratios) for _ in bundle.episodes]) for bundle in bundles])
     targets = Targets(
-        sampler_logprobs=sampler_logprobs_of(Batch(bundles).episodes),
+        sampler_logprobs=sampled,
+        group_kl=kl,
         old_logprobs=scored.old.logprobs if scored.old else None,
         old_values=scored.old.values if scored.old else None,
         ref_logprobs=logprobs.pop(REFERENCE, None),

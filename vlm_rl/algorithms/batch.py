@@ -31,6 +31,7 @@ class Targets:
     metric_weights: Tensor | None = None  # each token's share of its mini-batch's token means
     top_ids: Tensor | None = None  # [tokens, k]: the teacher's likeliest tokens
     teacher_top_logprobs: Tensor | None = None  # its log-probs of them
+    group_kl: Tensor | None = None
     views: Mapping[str, Tensor] = field(default_factory=dict)  # the log-probs of the other views that are scored once
 
     def __getitem__(self, tokens: Tensor | slice) -> "Targets":
@@ -177,6 +178,7 @@ class TokenBatch:
     # With `algorithm.teacher_top_k`, [tokens, k]: the log-probs of the teacher's likeliest tokens at each position.
     top_logprobs: Tensor | None = None  # the policy's, with gradient
     teacher_top_logprobs: Tensor | None = None  # -inf for a token that the policy cannot sample
+    group_kl: Tensor | None = None  # the per-token KL to the teacher in the group's other episodes; NaN if it has none
 
 
 @dataclass(slots=True)

@@ -1,5 +1,6 @@
 """On-policy distillation: the reverse KL to a teacher, on the policy's own samples."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -18,16 +19,36 @@ def distill(
     clip_epsilon_high: float | None = None,
     dual_clip: float | None = None,
     teacher_coef: float = 1.0,
+    teacher_gamma: float | None = None,
 ) -> Loss:
     """The KL is exact over the teacher's likeliest tokens. The rest is subtracted from the sampled token's advantage.
 
-    The expected gradient is the same for any number of those tokens, but one sampled token alone is very noisy.
+    A token also decides which text follows, so with `teacher_gamma` its advantage includes the KL of that text.
     """
     log_ratio = batch.old_logprobs - batch.views["teacher"]
     exact, sampled = _split_kl(batch, log_ratio)
-    taught = replace(batch, advantages=batch.advantages - teacher_coef * sampled)
+    cost = sampled
+    if teacher_gamma and batch.group_kl is not None:
+        excess = (exact.detach() + sampled - batch.group_kl).nan_to_num(0.0)
+        cost = sampled + _discounted_sums(excess, batch.episode_index, teacher_gamma) - excess
+    taught = replace(batch, advantages=batch.advantages - teacher_coef * cost)
     loss, metrics = clip(taught, clip_epsilon, clip_epsilon_high, dual_clip)
     return loss + teacher_coef * exact, metrics | {"distill/kl": log_ratio}
+
+
+def group_kl(log_ratios: Sequence[Tensor]) -> Tensor:
+    """For each token of a group's episodes, the mean log-ratio of the other episodes. NaN if there is no other."""
+    sums, counts = torch.stack([one.sum() for one in log_ratios]), torch.tensor([len(one) for one in log_ratios])
+    return ((sums.sum() - sums) / (counts.sum() - counts)).repeat_interleave(counts)
+
+
+def _discounted_sums(values: Tensor, episode_index: Tensor, gamma: float) -> Tensor:
+    """From each token to the end of its episode. Each pass doubles the number of tokens that a sum covers."""
+    sums, span = values.clone(), 1
+    while span < len(values):
+        sums[:-span] += gamma**span * sums[span:] * (episode_index[span:] == episode_index[:-span])
+        span *= 2
+    return sums
 
 
 def _split_kl(batch: TokenBatch, log_ratio: Tensor) -> tuple[Tensor, Tensor]:

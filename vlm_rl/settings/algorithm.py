@@ -23,7 +23,7 @@ _ADVANTAGES = (*_CRITIC_ADVANTAGES, *_GROUP_ADVANTAGES, "reinforce_plus_plus", "
 _WHITENED = {"reinforce_plus_plus": "token", "gdpo": "episode"}
 
 # A loss or advantage function gets those of these keys that it has a parameter for.
-LOSS_KEYS = ("clip_epsilon", "clip_epsilon_high", "dual_clip", "tau_positive", "tau_negative")
+LOSS_KEYS = ("clip_epsilon", "clip_epsilon_high", "dual_clip", "tau_positive", "tau_negative", "teacher_gamma")
 CRITIC_KEYS = ("value_coef", "value_clip", "gamma", "gae_lambda", "critic_warmup_steps")
 
 REFERENCE, TEACHER, MASKED = "reference", "teacher", "masked"  # views
@@ -120,6 +120,8 @@ class AlgorithmSettings:
     # the KL to the teacher is exact over this many of its likeliest tokens, and sampled over the rest; 0 samples all of
     # it. None: 32 for the distill loss, if the teacher is a model of its own
     teacher_top_k: Annotated[int, Field(ge=0, le=1024)] | None = None
+    # a token's advantage includes the KL of the tokens after it, with this per-token discount; None or 0: off
+    teacher_gamma: Fraction | None = None
 
     def __post_init__(self) -> None:
         """A part that is the algorithm's own is kept as None, so that any other value is a choice of the user's."""

@@ -1,0 +1,6 @@
+# Short replies cost little beside their prompt, and a large group finds the labels that the model rarely says.
+defaults:
+  - maxrl
+  - _self_
+
+group_size: 32
