@@ -6,7 +6,7 @@ from tests.helpers import read_metrics, train_colours
 from vlm_rl.config import compose
 
 
-@pytest.mark.parametrize("recipe", ["classify_grpo", "geospot_ppo", "geo3k_grpo", "zoom_grpo"])
+@pytest.mark.parametrize("recipe", ["classify_grpo", "geospot_grpo", "geo3k_grpo", "zoom_grpo"])
 @pytest.mark.parametrize("total", [2, 8])
 def test_a_shortened_recipe_keeps_both_kinds_of_step(recipe, total):
     assert 0 < compose([f"+recipe={recipe}", f"trainer.total_steps={total}"]).trainer.sft_steps < total
