@@ -217,7 +217,7 @@ class Trainer:
             self.collector.finish_sampling()
             evaluation = self.evaluate(with_control)
             supervised = step if self.algorithm.needs.demonstrations else min(step, self.warm_start.last_step)
-            if step:
+            if supervised:
                 evaluation.results |= {"supervised_steps": supervised, "rl_steps": step - supervised}
             for name in names:
                 record_evaluation(log, step, name, evaluation)

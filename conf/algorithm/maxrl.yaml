@@ -2,7 +2,7 @@
 name: maxrl
 advantage: maxrl
 policy_loss: clip
-normalizer: sequence
+normalizer: token
 kl_in: loss
 group_size: 16
 clip_epsilon: 0.2

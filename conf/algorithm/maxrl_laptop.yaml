@@ -4,3 +4,4 @@ defaults:
   - _self_
 
 group_size: 32
+on_truncation: zero  # or the replies may drift into sentences that happen to hold the label

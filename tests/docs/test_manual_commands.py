@@ -142,7 +142,7 @@ def test_the_guide_leads_from_photos_to_a_model_that_answers(run, capsys):
     run(export)
 
     columns = re.findall(r"^\| `(.*?)` \|", PAGES["guide"], re.MULTILINE)
-    assert len(columns) == 4 and [name for name in columns if name not in said] == []
+    assert len(columns) == 5 and [name for name in columns if name not in said] == []
     assert [step["reward/mean"] is None for step in read_metrics("run")] == [True, True, False]
     assert Path("run/report.html").exists()
 

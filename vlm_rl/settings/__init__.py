@@ -143,10 +143,10 @@ class TrainerSettings:
 class CheckSettings:
     step: bool | None = None  # true: `vlm_rl.check` also takes one step at the worst case
     # `vlm_rl.check` plans for `nproc` GPUs with this many GiB each, on any machine; None: this machine's GPUs
+    gpu_memory_gb: PositiveFloat | None = None
     # true: `vlm_rl.check` also samples groups on training rows, and reports whether RL has a signal to learn from
     signal: bool | None = None
     signal_rows: PositiveInt | None = None  # how many rows it samples; None: 32
-    gpu_memory_gb: PositiveFloat | None = None
 
 
 @dataclass(slots=True)
