@@ -6,11 +6,11 @@ defaults:
 
 about: Name what a photo shows, by RL alone with MaxRL, sized for a laptop. Its full-size sibling is classify_grpo_qwen3vl_4b.
 trainer:
-  total_steps: 64
+  total_steps: 96
   groups_per_batch: 8
 optim:
   lr: 1.5e-5
   schedule: linear
   warmup_steps: 3
 sampling:
-  max_new_tokens: 12
+  max_new_tokens: 8  # raise it if a label is longer

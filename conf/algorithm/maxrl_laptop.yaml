@@ -5,3 +5,4 @@ defaults:
 
 group_size: 32
 on_truncation: zero  # or the replies may drift into sentences that happen to hold the label
+normalizer: sequence  # by token, one lucky long reply would outweigh the short ones

@@ -56,6 +56,7 @@ def test_a_step_averages_rewards_parts_and_numeric_info(tmp_path):
     del logged["time/unix"]
     assert logged == {
         **{"step": 1, "grad_norm": 3.0, "curriculum/stage": 2, "episodes/count": 4, "episodes/scripted": 0},
+        "episodes/tokens": 8,
         **{"reward/mean": 0.5, "reward/std": 0.5, "reward/min": 0, "reward/max": 1, "reward/failed": 2},
         **{"reward/place": 0.75, "env/accuracy": 0.5, "env/km": 10},
         **{"reply/tokens_mean": 2, "reply/tokens_max": 2, "reply/truncated": 0.25, "reply/turns": 1},

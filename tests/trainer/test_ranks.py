@@ -118,7 +118,8 @@ def test_four_ranks_take_the_same_steps(runs, case):
     assert expected["data/skipped_rows"] == len(BAD_ROWS)
     for name in ("episodes", "evaluations")[: 1 + (case == "ppo")]:
         tables = [pq.read_table(run / name) for run in (alone, shared)]
-        assert tables[1].drop(["logprobs", "advantage"]).equals(tables[0].drop(["logprobs", "advantage"]))
+        rounded = ["logprobs", "advantage", "turn_advantages"]
+        assert tables[1].drop(rounded).equals(tables[0].drop(rounded))
         assert tables[1]["advantage"].to_pylist() == pytest.approx(tables[0]["advantage"].to_pylist(), abs=1e-3)
     for name in ("summary.json", "eval.json")[: 1 + (case == "ppo")]:
         assert (shared / name).read_text().replace(str(shared), str(alone)) == (alone / name).read_text()

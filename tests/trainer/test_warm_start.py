@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 
 import pytest
 import torch
@@ -76,6 +77,19 @@ def test_the_kl_reference_is_the_model_after_the_warm_start_also_after_resuming(
         train("other", *pruning, f"resume={alone}", "trainer.total_steps=6")
 
 
+@pytest.mark.parametrize("stop", [1, 3])
+def test_a_run_of_checkpoint_format_3_keeps_its_first_model_as_the_reference(train, tiny, tmp_path, stop):
+    expected = train("whole", *WITH_KL, f"+algorithm.views.reference.model={tiny('idefics3')}", "trainer.total_steps=4")
+    train("run", *WITH_KL, f"+algorithm.views.reference.model={tiny('idefics3')}", f"trainer.total_steps={stop}")
+    path = tmp_path / f"run/checkpoints/step_{stop}/state.json"
+    state = json.loads(path.read_text()) | {"format_version": 3}
+    checksums, _ = state.pop("checksums"), state.pop("warm_start")
+    checksums["state.json"] = zlib.crc32(json.dumps(state).encode())
+    path.write_text(json.dumps(state | {"checksums": checksums}))
+    steps = train("run", *WITH_KL, "trainer.total_steps=4")
+    assert 1e-3 < steps[3]["loss/kl"] == pytest.approx(expected[3]["loss/kl"], rel=1e-4)
+
+
 def test_a_changed_reward_evaluates_the_warm_start_again(train, tmp_path, held_out):
     train("run", *WITH_KL, *held_out, "trainer.total_steps=3")
     before = results_of(tmp_path / "run")["warm_start"]["reward"]
@@ -97,9 +111,7 @@ def test_the_time_limit_ends_a_run_as_its_last_step_would_and_counts_across_jobs
     assert read_records(run / "evaluations.jsonl")[-1]["step"] == 1
     assert len(train("run", *limited, "trainer.max_minutes=1e-9")) == 1 and "raise trainer.max_minutes" in caplog.text
 
-    steps = train("run", *limited, "trainer.max_minutes=60")
-    summary = json.loads((run / "summary.json").read_text())
-    assert summary["training_minutes"] == pytest.approx(sum(step["time/step"] for step in steps) / 60)
+    assert len(train("run", *limited, "trainer.max_minutes=60")) == 3
     train("whole", "trainer.total_steps=3")
     ours, theirs = (load_file(one / "checkpoints/step_3/weights.safetensors") for one in (run, tmp_path / "whole"))
     assert all(torch.equal(ours[name], theirs[name]) for name in ours)

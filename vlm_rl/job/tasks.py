@@ -164,11 +164,11 @@ class Tasks:
         self._fingerprints: dict[Dataset, str] = {}  # taking one reads from every file
         self.training_rows: dict[str, list[int]] = {}  # in each validation set, by its key
         self.envs, self.routes = build_envs(settings.env if settings.algorithm.reads_rewards else _unpaid(settings.env))
-        self.all_envs = dict(self.envs)  # with those of `eval.envs`
+        self._own_envs: dict[str, BaseEnv] = {}  # those of `eval.envs`
         self._own_routes: dict[str, list[Route]] = {}  # by the set's key
         for name, config in settings.eval.envs.items():
             env = _build_env(config, f"eval.envs.{name}")
-            self.all_envs[own_name := f"{_short_name(env)} on {name}"] = env
+            self._own_envs[own_name := f"{_short_name(env)} on {name}"] = env
             self._own_routes[f"data.val_sets.{name}"] = [Route(own_name)]
         if settings.curriculum.name == "geospot" and not any("geospot" in name for name in self.envs):
             log.warning(
@@ -203,6 +203,10 @@ class Tasks:
                 self._prepare(dataset, router, evaluation=True)
             _announce(dataset, dataset.name)
         return sets
+
+    @property
+    def all_envs(self) -> dict[str, BaseEnv]:
+        return self.envs | self._own_envs
 
     def routes_of(self, dataset: Dataset) -> list[Route]:
         return self._own_routes.get(dataset.key, self.routes)

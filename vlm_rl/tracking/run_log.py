@@ -188,7 +188,6 @@ class RunLog(Log):
             "total_steps": self._step,
             "best_step": best_step,
             "total_episodes": sum(record["episodes/count"] for record in records),
-            "training_minutes": self.training_seconds / 60,
             "metrics_dataset": str(self.folder / "metrics.parquet"),
             "evaluation": str(self.folder / "eval.json") if results else None,
         }
@@ -196,7 +195,7 @@ class RunLog(Log):
         if results:
             print(results_table(results, run_headings(results)))
         reward = "" if summary["final_reward"] is None else f", final training reward {summary['final_reward']:.3f}"
-        minutes = f"{summary['training_minutes']:.1f} minutes of training"
+        minutes = f"{self.training_seconds / 60:.1f} minutes of training"
         print(f"{summary['total_steps']} steps, {summary['total_episodes']} episodes, {minutes}{reward}")
         print(f"The run is in {self.folder}")
         if best_step is not None:
