@@ -222,7 +222,7 @@ class Trainer:
             for name in names:
                 record_evaluation(log, step, name, evaluation)
             if step:
-                if step == self.step and self.checkpoints.would_be_best(step) and not self.checkpoints.has(step):
+                if step == self.step and not self.checkpoints.has(step) and self.checkpoints.would_be_best(step):
                     self.save(log)
                 self.checkpoints.link_best()
             self.callbacks.on_eval(step, evaluation.results)

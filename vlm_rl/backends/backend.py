@@ -54,8 +54,8 @@ class Backend(ABC):
         self.last_step = 0  # the latest in which the optimiser has begun to step
         self._trained = trained_weights(policy)
         self._start_scale = 0.0
-        # Then the reference is the policy with its adapters switched off, or with earlier values of them.
         self._reference_adapters: list[Tensor] = []
+        # Then the reference is the policy with its adapters switched off, or with earlier values of them.
         own = [name for name in self._trained if name.startswith("model.")]
         self._adapters_only = all(map(is_adapter, own)) and not policy.continues_adapter
         end = policy.family.end_of_turn_id
