@@ -1,4 +1,4 @@
-# A Gymnasium env whose rendered frames the model sees. See docs/envs.md.
+# A Gymnasium env whose rendered frames the model sees. See docs/agents.md.
 defaults:
   - /data@default_data: starts
   - _self_

@@ -1,4 +1,4 @@
-# Questions that the model may answer with Python functions. See docs/envs.md.
+# Questions that the model may answer with Python functions. See docs/agents.md.
 _target_: vlm_rl.envs.tools.ToolsEnv
 tools: {}  # +env.tools.NAME=FILE.py:FUNCTION, or +env.tools.zoom=zoom
 instruction: When you know the answer, give it as a single word or phrase.

@@ -22,7 +22,7 @@ def test_the_writing_example_gives_a_file_that_training_reads(tmp_path, monkeypa
 
 
 def test_the_stated_limits_are_the_real_ones():
-    assert f"| {MAX_PIXELS:,}, " in PAGE and f"| {MAX_BYTES >> 20} MB |" in PAGE
+    assert f"| {MAX_PIXELS:,} pixels" in PAGE and f"| {MAX_BYTES >> 20} MB |" in PAGE
     assert f"`data.max_prompt_tokens` ({DataSettings().max_prompt_tokens:,})" in PAGE
     assert f"`sampling.max_turns` ({SamplingSettings().max_turns})" in PAGE
     assert f"has {BaseEnv.call_timeout:g} seconds" in (DOCS / "envs.md").read_text(encoding="utf-8")

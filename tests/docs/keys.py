@@ -1,4 +1,4 @@
-"""Writes the list of config keys that ends docs/configuration.md, from the schema: python -m tests.docs.keys"""
+"""Writes the list of config keys in docs/keys.md, from the schema: python -m tests.docs.keys"""
 
 import ast
 import inspect
@@ -17,7 +17,7 @@ from vlm_rl.settings.algorithm import ViewSettings
 from vlm_rl.settings.curriculum import StageSettings
 from vlm_rl.settings.fields import choices_text, range_text
 
-PAGE = Path(__file__).parents[2] / "docs" / "configuration.md"
+PAGE = Path(__file__).parents[2] / "docs" / "keys.md"
 MARK = "<!-- The rest is written from vlm_rl/settings/ by `python -m tests.docs.keys`. -->\n"
 
 _ENTRIES = {"algorithm.views": ("NAME", ViewSettings), "curriculum.stages": ("N", StageSettings)}
@@ -72,7 +72,7 @@ def current_page() -> str:
     keys, lines = sorted(keys_of(), key=lambda key: "." in key.name), []
     names = "|".join(re.escape(key.name) for key in keys if "." in key.name)
     for section, own in groupby(keys, lambda key: key.name.partition(".")[0] if "." in key.name else "Top level"):
-        lines += ["", f"### {section}", "", "| key | default | takes | meaning |", "|---|---|---|---|"]
+        lines += ["", f"## {section}", "", "| key | default | takes | meaning |", "|---|---|---|---|"]
         for key in own:
             meaning = re.sub(rf"(`.*?`)|\b(?:{names})\b(?:=\w+)?", lambda one: one[1] or f"`{one[0]}`", key.meaning)
             meaning = re.sub(r"\bNone\b", "null", meaning).replace("|", r"\|")

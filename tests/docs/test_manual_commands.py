@@ -39,10 +39,9 @@ ONLY_PARSED = {
     "a server, a judge or a plug-in": r"rollout=|judge|hydra/",
     "several ranks": r"nproc=|output_dir=/",
     "a public data set": r"hiyouga/|data_prep\.(vqa|nlvr2|captions)",
-    "many jobs, and README's sweep runs": r"output_dir=sweep",
+    "six jobs, and a smaller sweep runs": r"output_dir=sweep",
     "minutes": r"vlm_rl\.bench",
     "tests/config/test_recipes.py trains each recipe": r"^vlm_rl.main \+recipe=\w+$",
-    "README's, but for its folders": r"main \+recipe=geospot_ppo data.train=\S+ data.val=\S+$",
     "tests/envs/ plays these": r"my_task.py:(brevity|compute_score)",
 }
 BLOCKS = {
@@ -187,8 +186,7 @@ def readers_files(tiny, tmp_path_factory):
                     save(Path(name[1]), block)
         save(Path("replies.jsonl"), blocks("evaluation", "json")[0])
         write_class_folders()
-        for name in ("photos.csv", "train.csv", "val.csv"):
-            photo_table(home, 10, name)
+        photo_table(home, 10, "photos.csv")
         save(Path("receipts.csv"), "image,company,date,total\n0.jpg,Maple Bakery,25/03/2018,12.00\n")
         noise(64, 64).save("photo.jpg")
         exif = Image.Exif()

@@ -41,24 +41,27 @@ def test_the_pages_that_code_and_configs_name_exist():
 
 
 def test_the_readme_lists_every_page():
-    assert sorted(re.findall(r"^\| \[\w+]\(docs/(\w+)\.md\)", PAGES["README"], re.M)) == sorted(
-        PAGES.keys() - {"README"}
-    )
+    listed = re.findall(r"]\(docs/(\w+)\.md\)", PAGES["README"].partition("## Docs")[2])
+    assert sorted(listed) == sorted(PAGES.keys() - {"README"})
+
+
+def test_the_manual_is_short_enough_to_read():
+    words = sum(len(text.partition(keys.MARK)[0].split()) for text in PAGES.values())
+    assert words <= 28_000, "not counting the generated list of keys"
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_documented_keys_exist(page):
     names = {key.name for key in KEYS}
     # Of the tables of other trainers' keys, the second column alone is ours.
-    theirs = "".join(re.findall(r"^### From verl.*?^## ", PAGES[page], re.DOTALL | re.MULTILINE))
-    text = PAGES[page].replace(theirs, re.sub(r"(?m)^\|.*?\|", "", theirs))
+    text = re.sub(r"(?m)^\|.*?\|", "", PAGES[page]) if page == "migrating" else PAGES[page]
     sections = "|".join({name.partition(".")[0] for name in names if "." in name})
     for key in re.findall(rf"`((?:{sections})(?:\.[a-z_]+)+)[`=]", text):
         assert key.endswith((".py", ".json", ".md")) or any(f"{name}.".startswith(f"{key}.") for name in names), key
 
 
 def test_the_list_of_keys_is_current():
-    assert PAGES["configuration"] == keys.current_page(), "run: python -m tests.docs.keys"
+    assert PAGES["keys"] == keys.current_page(), "run: python -m tests.docs.keys"
 
 
 def test_every_key_has_a_meaning():

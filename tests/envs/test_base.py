@@ -78,8 +78,7 @@ def test_envs_are_built_without_torch():
 
 
 def test_the_examples_in_the_docs_work(tmp_path, monkeypatch):
-    page = (ROOT / "docs/envs.md").read_text(encoding="utf-8").partition("## Agents")[0]
-    page = re.sub(r"(?s)### Breakpoints.*?\n## ", "## ", page)  # tests/rollout/test_event_loop.py stops at one
+    page = (ROOT / "docs/envs.md").read_text(encoding="utf-8")
     (tmp_path / "my_task.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     monkeypatch.chdir(tmp_path)
     envs = []

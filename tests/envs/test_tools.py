@@ -329,7 +329,7 @@ def test_four_sampled_turns_with_images_equal_plain_transformers(tiny, name):
 
 
 def test_the_manuals_examples_work(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "envs.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
     for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(code)
     env = env_with(f"+env.tools.convert={tmp_path}/my_tools.py:convert")

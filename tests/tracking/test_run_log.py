@@ -18,7 +18,7 @@ from vlm_rl.tracking import RunLog, check_run_format, write_provenance
 from vlm_rl.tracking.episodes import SCHEMA
 from vlm_rl.types import Prompt, Reply, Turn
 
-DOCS = (Path(__file__).parents[2] / "docs" / "runs.md").read_text()
+DOCS = (Path(__file__).parents[2] / "docs" / "outputs.md").read_text()
 
 
 def strict_json(text):

@@ -1,4 +1,4 @@
-"""Writes an offline HTML report of a run, an evaluation or a comparison. See docs/evaluation.md."""
+"""Writes an offline HTML report of a run, an evaluation or a comparison. See docs/after_training.md."""
 
 import logging
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """The typed config schema. Plain dataclasses, so that any layer can take its own section without knowing Hydra.
 
 Slots make a key that does not exist an error, even when it is added with `+`.
-The comment after a field, or else above it, is that key's meaning in docs/configuration.md.
+The comment after a field, or else above it, is that key's meaning in docs/keys.md.
 """
 
 from dataclasses import dataclass, field, replace
