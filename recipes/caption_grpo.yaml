@@ -4,7 +4,7 @@ defaults:
   - override /data: caption_drawn
   - override /algorithm: grpo_laptop
 
-about: Captions with GRPO, sized for a laptop. Its full-size sibling is caption_grpo_qwen3vl_4b.
+about: Captions with GRPO, sized for a laptop. The full-size recipe is caption_grpo_qwen3vl_4b.
 trainer:
   total_steps: 14
   groups_per_batch: 4

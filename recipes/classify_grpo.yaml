@@ -5,7 +5,7 @@ defaults:
   - override /curriculum: adaptive
   - override /algorithm: grpo_laptop
 
-about: Name what a photo shows, with a warm start and then GRPO, sized for a laptop. Its full-size sibling is classify_grpo_qwen3vl_4b.
+about: Name what a photo shows, with a warm start and then GRPO, sized for a laptop. The full-size recipe is classify_grpo_qwen3vl_4b.
 trainer:
   total_steps: 140
   sft_steps: ${warm_start:40,${trainer.total_steps}}  # a label that is never sampled is never learned

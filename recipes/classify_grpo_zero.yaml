@@ -4,7 +4,7 @@ defaults:
   - override /data: classify_drawn
   - override /algorithm: maxrl_laptop
 
-about: Name what a photo shows, by RL alone with MaxRL, sized for a laptop. Its full-size sibling is classify_grpo_qwen3vl_4b.
+about: Name what a photo shows, by RL alone with MaxRL, sized for a laptop. The full-size recipe is classify_grpo_qwen3vl_4b.
 trainer:
   total_steps: 96
   groups_per_batch: 8

@@ -4,7 +4,7 @@ defaults:
   - override /data: extract_drawn
   - override /algorithm: grpo_laptop
 
-about: Read a document's fields into JSON, with a warm start and then GRPO, sized for a laptop. Its full-size sibling is extract_grpo_qwen3vl_4b.
+about: Read a document's fields into JSON, with a warm start and then GRPO, sized for a laptop. The full-size recipe is extract_grpo_qwen3vl_4b.
 model:
   max_pixels: 1048576  # five tiles, for small print
 trainer:

@@ -4,7 +4,7 @@ defaults:
   - override /data: geo3k_drawn
   - override /algorithm: grpo_laptop
 
-about: Geometry problems with GRPO after a supervised warm start, sized for a laptop. Its full-size sibling is geo3k_grpo_qwen25vl_7b.
+about: Geometry problems with GRPO after a supervised warm start, sized for a laptop. The full-size recipe is geo3k_grpo_qwen25vl_7b.
 trainer:
   total_steps: 16
   groups_per_batch: 4

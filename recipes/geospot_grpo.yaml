@@ -5,7 +5,7 @@ defaults:
   - override /curriculum: geospot_laptop
   - override /algorithm: grpo_laptop
 
-about: GeoSpot with GRPO, sized for a laptop. Its full-size sibling is geospot_ppo_qwen3vl_4b.
+about: GeoSpot with GRPO, sized for a laptop. The full-size recipe is geospot_ppo_qwen3vl_4b.
 trainer:
   total_steps: 16
   sft_steps: ${warm_start:8,${trainer.total_steps}}  # teaches the form of an answer

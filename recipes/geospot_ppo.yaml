@@ -4,7 +4,7 @@ defaults:
   - override /data: geospot_markers_drawn
   - override /algorithm: ppo_laptop
 
-about: GeoSpot with PPO alone, sized for a laptop. Its full-size sibling is geospot_ppo_qwen3vl_4b.
+about: GeoSpot with PPO alone, sized for a laptop. The full-size recipe is geospot_ppo_qwen3vl_4b.
 trainer:
   total_steps: 24
   groups_per_batch: 4

@@ -3,7 +3,7 @@ defaults:
   - geospot_ppo_qwen3vl_4b
   - _self_
 
-about: The same with LoRA, for one 24 GB card. Set data.train and data.val to the output of data_prep.osv5m.
+about: GeoSpot with PPO on OSV-5M, Qwen3-VL-4B with LoRA, for one 24 GB card. Set data.train and data.val to the output of data_prep.osv5m.
 nproc: 1
 model:
   lora:

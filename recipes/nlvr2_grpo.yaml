@@ -4,7 +4,7 @@ defaults:
   - override /data: nlvr2_either_drawn
   - override /algorithm: grpo_laptop
 
-about: Statements about two images with GRPO, sized for a laptop. Its full-size sibling is nlvr2_grpo_qwen3vl_4b.
+about: Statements about two images with GRPO, sized for a laptop. The full-size recipe is nlvr2_grpo_qwen3vl_4b.
 trainer:
   total_steps: 16
   groups_per_batch: 8

@@ -4,7 +4,7 @@ defaults:
   - override /data: ocr_drawn
   - override /algorithm: grpo_laptop
 
-about: Transcribe text with GRPO, sized for a laptop. Its full-size sibling is ocr_grpo_qwen3vl_4b.
+about: Transcribe text with GRPO, sized for a laptop. The full-size recipe is ocr_grpo_qwen3vl_4b.
 trainer:
   total_steps: 16
   groups_per_batch: 4

@@ -5,7 +5,7 @@ defaults:
   - override /data: video_drawn
   - override /algorithm: grpo_laptop
 
-about: Questions about the order of a clip with GRPO, sized for a laptop. Its full-size sibling is video_grpo_qwen3vl_4b.
+about: Questions about the order of a clip with GRPO, sized for a laptop. The full-size recipe is video_grpo_qwen3vl_4b.
 trainer:
   total_steps: 30
   groups_per_batch: 4

@@ -4,7 +4,7 @@ defaults:
   - override /data: vqa_drawn
   - override /algorithm: grpo_laptop
 
-about: Visual questions with GRPO, sized for a laptop. Its full-size sibling is vqa_grpo_qwen3vl_4b.
+about: Visual questions with GRPO, sized for a laptop. The full-size recipe is vqa_grpo_qwen3vl_4b.
 trainer:
   total_steps: 18
   groups_per_batch: 4

@@ -4,7 +4,7 @@ defaults:
   - override /data: zoom_drawn
   - override /algorithm: grpo_laptop
 
-about: Zooming in over two turns with GRPO after a supervised warm start, sized for a laptop. Its full-size sibling is zoom_grpo_qwen3vl_4b.
+about: Zooming in over two turns with GRPO after a supervised warm start, sized for a laptop. The full-size recipe is zoom_grpo_qwen3vl_4b.
 trainer:
   total_steps: 18
   groups_per_batch: 4

@@ -59,7 +59,7 @@ def test_a_recipe_trains_and_evaluates(tiny, tmp_path, recipe):
     assert last["parity/logprob_mean_abs"] < 0.05  # bfloat16 where there is a GPU
     assert json.loads((tmp_path / "eval.json").read_text())["model"]["episodes"] == 2
     if settings.data.train and env != "gym":
-        assert re.search(r"sibling is (\w+)", settings.about)[1] in RECIPES
+        assert re.search(r"full-size recipe is (\w+)", settings.about)[1] in RECIPES
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

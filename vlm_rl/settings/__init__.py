@@ -41,7 +41,7 @@ class ModelSettings:
     # auto: bfloat16 on a GPU that has it, else float32; also float32 for a trained model that bfloat16 would round
     dtype: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"
     device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"  # auto: cuda if there is a GPU
-    freeze_vision: bool = True  # the tower and the projector
+    freeze_vision: bool = True  # freeze the vision tower and the projector
     train_projector: bool = False  # train the projector under a frozen tower
     lora: LoraSettings = field(default_factory=LoraSettings)
     # larger images are scaled down to this area; None: the checkpoint's, or else model.default_max_pixels
@@ -66,16 +66,16 @@ class ModelSettings:
 @dataclass(slots=True)
 class DataSettings:
     train: Any = None  # a file, folder, glob, URL or hub id, or a list of them
-    val: Any = None  # the same, for the held-out rows
+    val: Any = None  # the same, for the validation rows
     image_key: str | None = None  # the images' column; None: found by its usual name. '': there is none
     prompt_key: str | None = None  # the prompt's column; None: found by its usual name
     max_prompt_tokens: PositiveInt = 4096  # a longer prompt, images included, is a bad row
-    on_bad_row: Annotated[str, one_of("error", "skip")] = "error"  # stop at a bad row, or pass over it
+    on_bad_row: Annotated[str, one_of("error", "skip")] = "error"  # stop at a bad row, or skip it
     shuffle: bool = True  # false keeps the files' order
     balance_by: str | None = None  # a column, such as extra_info.country, whose values are sampled evenly
     check_rows: CountOrAll = 256  # rows checked before training; -1 is every row
     answer_key: str | None = None  # the label's column; None: found by its usual name. '': there is none
-    ignore_columns: list[str] = field(default_factory=list)  # columns to pass over
+    ignore_columns: list[str] = field(default_factory=list)  # columns to ignore
     system_prompt: str | None = None  # opens every prompt, in place of a row's own system message
     prompt_template: str | None = None  # a Jinja template for the last user message, or its file
     # further sources to evaluate on: `+data.val_sets.NAME=SOURCE`
@@ -123,7 +123,7 @@ class TrainerSettings:
     checkpoint_interval: NonNegativeInt = 0  # in steps; 0 is off. The last step is always saved
     keep_checkpoints: int = 3  # the newest ones, beside the best; -1 keeps all
     eval_interval: NonNegativeInt = 0  # in steps; 0 is off. The baseline and the last step are evaluated anyway
-    sft_steps: NonNegativeInt = 0  # this many steps, the first, imitate the env's demonstrations
+    sft_steps: NonNegativeInt = 0  # the number of supervised (SFT) steps before RL begins
     # how far the inference engine's and the trainer's log-probs may differ on average; None: set by the precision
     parity_bound: NonNegativeFloat | None = None
     patience: PositiveInt = 3  # steps in a row with a fault, such as a parity gap, that stop the run
@@ -165,7 +165,7 @@ class Settings:
     sample: SampleSettings = field(default_factory=SampleSettings)
     tracking: TrackingSettings = field(default_factory=TrackingSettings)
     output_dir: str | None = None  # the run's folder; None: a new one under outputs/
-    seed: int = 0  # of the data's order, the samples and new adapters
+    seed: int = 0  # seeds the order of the data, the samples and new adapters
     nproc: PositiveInt = 1  # ranks to start on this machine, one for each GPU
     # auto: from the newest checkpoint in output_dir, if any. never: refuse a folder that holds a run. Or a checkpoint's
     # path

@@ -18,13 +18,13 @@ _OWN_KEYS = {
 @dataclass(slots=True)
 class BackendSettings:
     name: Annotated[str, one_of(*_OWN_KEYS)] = "fsdp"  # choose it with `backend=NAME`
-    max_tokens_per_pack: PositiveInt = 4096  # the micro-batch; it changes memory and speed, never the result
+    max_tokens_per_pack: PositiveInt = 4096  # tokens in a micro-batch; it changes memory and speed, never the result
     gradient_checkpointing: bool = False  # recompute each layer in the backward pass
     # FSDP: ranks that share one copy of the weights, such as a machine's; None: all
     shard_size: PositiveInt | None = None
     cpu_offload: bool = False  # FSDP: keep the shards and step the optimiser on the host; works on one GPU too
     tensor_parallel: PositiveInt = 1  # Megatron: ranks that split each layer
-    pipeline_parallel: PositiveInt = 1  # Megatron: stages that the layers are dealt to
+    pipeline_parallel: PositiveInt = 1  # Megatron: the number of pipeline stages
     expert_parallel: PositiveInt = 1  # Megatron: how many ways the experts are split
     sequence_parallel: bool | None = None  # Megatron: split the tokens too; None: on with backend.tensor_parallel
 
