@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ Metrics = dict[str, float]
 DRAWING = "_drawing"  # the key of `info` whose boxes and points the report draws on the first image
 UNSCORED = "_unscored"  # the key of `info` that lists the reward parts which gave the reply no score
 OUTAGE = "_outage"  # the key of `info` that says what was out of reach. An episode that ends with one fails
+ANSWER = "_answer"  # the key of `info` whose text the reward parts score, in place of the last reply
 # With a tool's name, keys of `info` that count its calls which returned, and those which failed through its own fault.
 TOOL_SUCCESSES, TOOL_FAULTS = "tool_successes/", "tool_faults/"
 
@@ -67,12 +69,49 @@ class Video:
 class Message:
     role: str
     content: tuple[str | Image | Video, ...]
+    token_ids: tuple[int, ...] = field(default=(), repr=False)  # in a `WholeContext`: of the reply that this repeats
 
 
 Observation = tuple[Message, ...]
 
+
+class WholeContext(tuple[Message, ...]):
+    """An observation that is all of its turn's context, as an agent's request is. It replaces the history."""
+
+    max_tokens: int | None  # of the reply, within `sampling.max_new_tokens`
+    stop: tuple[str, ...]  # beside `sampling.stop`
+    sampling: Mapping[str, Any]  # what else was asked for. The run's settings hold
+
+    def __new__(
+        cls,
+        messages: Iterable[Message],
+        max_tokens: int | None = None,
+        stop: tuple[str, ...] = (),
+        sampling: Mapping[str, Any] | None = None,
+    ) -> WholeContext:
+        self = super().__new__(cls, messages)
+        self.max_tokens, self.stop, self.sampling = max_tokens, stop, sampling or {}
+        return self
+
+
+def with_messages(old: Observation, messages: Iterable[Message]) -> Observation:
+    """An observation of the same kind as `old`."""
+    if isinstance(old, WholeContext):
+        return WholeContext(messages, old.max_tokens, old.stop, old.sampling)
+    return tuple(messages)
+
+
+def news_in(messages: Observation) -> Observation:
+    """Of a whole context, what follows the instructions and the last reply. Any other observation is all new."""
+    if not isinstance(messages, WholeContext):
+        return messages
+    old = (place for place, one in enumerate(messages, 1) if one.role in ("system", TOOLS, "assistant", TOOL_CALLS))
+    return messages[max(old, default=0) :]
+
+
 # Roles that each model's chat template writes in its own way.
 TOOLS = "tools"  # in an opening: each part is one tool's JSON schema
+TOOL_CALLS = "tool_calls"  # after an assistant's message: each part is the JSON of a call that it makes
 TOOL_RESULT = "tool_result"
 
 
@@ -116,7 +155,7 @@ def replace_images(messages: Observation, images: Iterable[Image]) -> Observatio
             return replace(part, frames=tuple(next(supply) for _ in part.frames))
         return part if isinstance(part, str) else next(supply)
 
-    return tuple(Message(message.role, tuple(map(replaced, message.content))) for message in messages)
+    return with_messages(messages, (replace(one, content=tuple(map(replaced, one.content))) for one in messages))
 
 
 def text_of(messages: Observation) -> str:
@@ -174,6 +213,8 @@ class Reply:
     truncated: bool = False
     # The width and height at which the model saw each of the episode's images so far.
     image_sizes: tuple[tuple[int, int], ...] = field(default=(), compare=False)
+    context_tokens: int = field(default=0, compare=False)
+    at_own_limit: bool = False  # it ended at the `max_tokens` of a `WholeContext`, which is not a truncation
 
 
 class Transition(NamedTuple):
@@ -184,6 +225,10 @@ class Transition(NamedTuple):
     reward: float | None  # None: the reward failed, so the episode is counted and left out
     done: bool
     info: Mapping[str, Any]  # JSON values, logged with the episode; numbers are also averaged into the metrics
+
+
+def answer_in(info: Mapping[str, Any], reply: Reply) -> Reply:
+    return replace(reply, text=info[ANSWER]) if ANSWER in info else reply
 
 
 # What models see: tokens and images.
@@ -289,6 +334,11 @@ class Episode:
     def info(self) -> dict[str, Any]:
         return {key: value for turn in self.turns for key, value in turn.info.items()}
 
+    @property
+    def answer(self) -> Reply:
+        """The last reply, unless the env gave an answer in its place."""
+        return answer_in(self.turns[-1].info, self.turns[-1].reply)
+
     def reward_part(self, name: str) -> float:
         """Before its weight, summed over turns."""
         return sum(turn.info.get(f"reward/{name}", 0.0) for turn in self.turns)
@@ -318,6 +368,11 @@ class Episode:
     def branch_length(self) -> int:
         """The tokens that it adds to the group's prompt, in all its contexts together."""
         return sum(len(turn.observation) + len(turn.reply.token_ids) for turn in self.turns)
+
+    def context_images(self, prompt: Prompt) -> list[int]:
+        """The number of images in each turn's context, after the group's `prompt`."""
+        added = (len(turn.observation.images) - turn.dropped.images for turn in self.turns)
+        return list(accumulate(added, initial=len(prompt.images)))[1:]
 
     def transcripts(self, prompt: Prompt) -> Iterator[Transcript]:
         """One for each run of turns that only append, after the group's `prompt`."""

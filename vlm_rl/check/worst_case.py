@@ -13,7 +13,7 @@ from vlm_rl.envs.stepping import FailedReset, reset_env
 from vlm_rl.errors import BadRow
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.settings import Settings, VideoSettings
-from vlm_rl.types import Observation, PromptFrames, PromptImage, Reply, Stage, Task, Transition
+from vlm_rl.types import Observation, PromptFrames, PromptImage, Reply, Stage, Task, Transition, news_in
 from vlm_rl.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -40,8 +40,8 @@ class LongestEpisodes(BaseEnv):
                 state, observation, _, done, _ = env.step(state, Reply(text))
                 if done:
                     break
-                later.append(observation)
-        return later, opening
+                later.append(news_in(observation))  # as if an agent kept all of its history
+        return later, tuple(as_observation(opening))
 
     def demonstrate(self, task: Task) -> Sequence[str]:
         return self._env.demonstrate(task)

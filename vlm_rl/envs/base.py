@@ -10,7 +10,20 @@ from PIL import Image
 from vlm_rl.envs.judge import Judge
 from vlm_rl.envs.rewards import GroundTruths, Rewards, RewardsConfig
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.types import Group, Message, Metrics, Observation, Reply, Row, Task, Transition, Video
+from vlm_rl.types import (
+    Group,
+    Message,
+    Metrics,
+    Observation,
+    Reply,
+    Row,
+    Task,
+    Transition,
+    Video,
+    WholeContext,
+    text_of,
+    with_messages,
+)
 
 _NO_REWARD = "the env has no reward: give a part a weight, or add +env.rewards.NAME._target_=file.py:function"
 
@@ -22,6 +35,8 @@ class BaseEnv:
     call_timeout: float | None = 600.0  # seconds for a call about one row; the config key of that name sets it
     ends_at_turn_limit = False  # true if reaching sampling.max_turns is a normal end, and not a failure to answer
     is_per_episode = False  # true of an `EpisodeEnv`'s stand-in, which is run only through `for_episode`
+    is_checked_by_reset = True  # false if the row check must not reset it, since that would begin an episode
+    shows_row_images = True  # false if the image control cannot rely on swapping the images of the row
 
     def __init__(self, rewards: RewardsConfig | None = None) -> None:
         self.rewards = Rewards(rewards or {})
@@ -74,6 +89,8 @@ def label_as_reply(row: Row) -> str:
 
 def as_observation(value: Any) -> Observation:
     """What an env returned, as messages. Loose text and images are what the user says."""
+    if isinstance(value, WholeContext):
+        return value
     messages: list[Message] = []
     for is_message, run in groupby(_as_list(value), key=_is_message):
         items = list(run)
@@ -88,6 +105,12 @@ def with_instruction(messages: Observation, instruction: str) -> Observation:
     if not instruction or any(isinstance(part, str) and instruction in part for part in content):
         return messages
     return (*messages[:last], Message(messages[last].role, (*content, f"\n{instruction}")), *messages[last + 1 :])
+
+
+def with_system_prompt(messages: Observation, text: str) -> Observation:
+    """An env that writes its own prompt gets `data.system_prompt` too."""
+    has_it = not text or any(message.role == "system" and text in text_of((message,)) for message in messages)
+    return messages if has_it else with_messages(messages, (Message("system", (text,)), *messages))
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -17,13 +17,18 @@ class EpisodeEnv:
     call_timeout: ClassVar[float | None] = 600.0
     costly: ClassVar[bool] = False
     ends_at_turn_limit: ClassVar[bool] = False
+    is_checked_by_reset: ClassVar[bool] = True
+    shows_row_images: ClassVar[bool] = True
 
     def reset(self, task: Task) -> Any:
         """The first observation. A group's episodes get the same task, and share their prompt if they open alike."""
         return task.row.messages
 
     def step(self, reply: Reply) -> Any:
-        """The next observation, reward, done and info. By default it ends, and `env.rewards` score the reply."""
+        """The next observation, reward, done and info. By default it ends, and `env.rewards` score the reply.
+
+        At the end, a text in place of the reward is an answer, which `env.rewards` score in place of the reply.
+        """
         return None, 0.0, True, {}
 
     def close(self) -> Any:

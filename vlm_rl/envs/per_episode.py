@@ -6,13 +6,27 @@ from itertools import cycle
 from typing import Any
 
 from PIL.Image import Image
+from PIL.Image import new as new_image
 
 from vlm_rl.envs.base import BaseEnv, as_observation
 from vlm_rl.envs.episode import EpisodeEnv
 from vlm_rl.envs.hosting import HostedEnv
 from vlm_rl.envs.rewards import RewardsConfig
 from vlm_rl.errors import UserError
-from vlm_rl.types import UNSCORED, Group, Metrics, Observation, Reply, Row, Task, Transition, images_in, replace_images
+from vlm_rl.types import (
+    ANSWER,
+    UNSCORED,
+    Group,
+    Metrics,
+    Observation,
+    Reply,
+    Row,
+    Task,
+    Transition,
+    answer_in,
+    images_in,
+    replace_images,
+)
 
 
 class PerEpisode(BaseEnv):
@@ -27,6 +41,7 @@ class PerEpisode(BaseEnv):
         self.kind, self.options = kind, options
         self.concurrency, self.call_timeout = kind.concurrency, kind.call_timeout
         self.costly, self.ends_at_turn_limit = kind.costly or self.rewards.costly, kind.ends_at_turn_limit
+        self.is_checked_by_reset, self.shows_row_images = kind.is_checked_by_reset, kind.shows_row_images
         self._once(None)  # so that a wrong option is named now
 
     def reset(self, task: Task) -> tuple[Any, Observation]:
@@ -61,12 +76,12 @@ class OpenEpisode(BaseEnv):
         self.kind, self.rewards, self.call_timeout = env.kind, env.rewards, env.call_timeout
         self._own, self._other = env.host(), env.host()
         self._images: Sequence[Image] = ()
-        self._other_runs = False
+        self._other_runs = self._is_control = False
 
     def reset(self, task: Task) -> tuple[Any, Observation]:
         if task.images_from:
             self._images = images_in(as_observation(self._other.call("reset", task.images_from)))
-            self._other_runs = True
+            self._other_runs = self._is_control = True
         return task, self._shown(self._own.call("reset", task))
 
     def step(self, state: Task, reply: Reply) -> Transition:
@@ -76,9 +91,15 @@ class OpenEpisode(BaseEnv):
                 f"{self.kind.__name__}.step returned {result!r:.100}: return observation, reward, done, info"
             )
         observation, reward, done, info = result
+        if is_answer := done and isinstance(reward, str):
+            if not self.rewards.has_weight:
+                fix = "return a number, or add +env.rewards.NAME._target_=FILE.py:FUNCTION"
+                raise UserError(f"an episode ended with the answer {reward!r:.60}, and no reward scores it: {fix}")
+            reward, info = 0.0, {**(info or {}), ANSWER: reward}
         if done and reward is not None:
-            parts, details = self.rewards(reply, state)
-            if self.kind.step is not EpisodeEnv.step:  # the env's own reward stands, even if no part gives a score
+            parts, details = self.rewards(answer_in(info or {}, reply), state)
+            # The env's own reward stands, even if no part gives a score.
+            if self.kind.step is not EpisodeEnv.step and not is_answer:
                 details.pop(UNSCORED, None)
             reward, info = None if parts is None else reward + parts, {**(info or {}), **details}
         elif self._other_runs:  # once it has ended, its last images stay
@@ -92,7 +113,11 @@ class OpenEpisode(BaseEnv):
 
     def _shown(self, observation: Any) -> Observation:
         messages = as_observation(observation)
-        return replace_images(messages, cycle(self._images)) if self._images else messages
+        if not self._is_control:
+            return messages
+        # Until the other episode has shown an image, grey ones stand in.
+        grey = (new_image("RGB", image.size, "grey") for image in images_in(messages))
+        return replace_images(messages, cycle(self._images) if self._images else grey)
 
 
 @contextmanager

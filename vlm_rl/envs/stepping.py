@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from vlm_rl.envs.base import BaseEnv, as_observation
+from vlm_rl.envs.base import BaseEnv, as_observation, with_system_prompt
 from vlm_rl.envs.per_episode import name_of
 from vlm_rl.envs.rewards import Scored
 from vlm_rl.errors import UserError
-from vlm_rl.types import OUTAGE, UNSCORED, Episode, Group, Message, Observation, Reply, Task, Transition, text_of
+from vlm_rl.types import OUTAGE, UNSCORED, Episode, Group, Observation, Reply, Task, Transition
 from vlm_rl.utils.event_loop import SharedSemaphore, outside_any_loop, run_now, until_done
 from vlm_rl.utils.targets import describe_error
 from vlm_rl.utils.user_calls import Call, Overdue, uncancelled
@@ -46,7 +46,7 @@ class EnvRunner:
 
         def reset() -> tuple[Any, Observation]:
             state, observation = self.env.reset(replace(task, in_group=True) if in_group else task)
-            return state, _with_system_prompt(as_observation(observation), task.row.system_prompt)
+            return state, with_system_prompt(as_observation(observation), task.row.system_prompt)
 
         try:
             return await self._call(reset)
@@ -96,7 +96,7 @@ class EnvRunner:
         rewards = self.env.rewards
         if not rewards.scores_groups or not (episodes := _scored(group)):
             return
-        replies = [episode.turns[-1].reply for episode in episodes]
+        replies = [episode.answer for episode in episodes]
         results = await self._call_rewards(lambda: rewards.of_group(replies, group.task, size), len(replies))
         for episode, (reward, info) in zip(episodes, results, strict=True):
             earlier = dict(episode.turns[-1].info)
@@ -180,12 +180,6 @@ def _add(episode: Episode, reward: float | None, info: Mapping[str, Any]) -> Non
     total = None if reward is None else (last.reward or 0.0) + reward
     episode.turns[-1] = replace(last, reward=total, info={**last.info, **info})
     episode.stop_reason = "error" if reward is None else episode.stop_reason
-
-
-def _with_system_prompt(messages: Observation, text: str) -> Observation:
-    """An env that writes its own prompt gets `data.system_prompt` too."""
-    has_it = not text or any(message.role == "system" and text in text_of((message,)) for message in messages)
-    return messages if has_it else (Message("system", (text,)), *messages)
 
 
 def _reason_or_raise(env: BaseEnv, method: str, error: BaseException) -> str:

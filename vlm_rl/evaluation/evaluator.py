@@ -281,14 +281,15 @@ class Evaluator:
         return self._collect("with frames shuffled", run_batch, indices)[0]
 
     def _makes_its_images(self, task: Task) -> bool:
-        return not task.row.images and self._envs[task.env].is_per_episode
+        env = self._envs[task.env]
+        return env.is_per_episode and not (task.row.images and env.shows_row_images)
 
     def _shown(self, group: Group) -> Shown:
         task = group.task
         if not self._makes_its_images(task):
             return Shown(task.env, tuple(map(image_digest, task.row.images)))
-        opening = group.prompt + group.episodes[0].turns[0].observation
-        return Shown(task.env, tuple(image.digest.encode() for image in opening.images))
+        seen = (group.prompt.images + turn.observation.images for one in group.episodes for turn in one.turns)
+        return Shown(task.env, tuple(image.digest.encode() for image in next(filter(None, seen), ())))
 
     def _with_images_of(self, source: Task, task: Task) -> Task:
         if self._makes_its_images(task) or not source.row.images:

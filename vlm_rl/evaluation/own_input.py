@@ -66,7 +66,8 @@ def own_task(settings: SampleSettings, envs: dict[str, BaseEnv], dataset: Datase
         env.check(task.row)
     except BadRow as error:
         raise UserError(f"the env cannot score your input with sample.truth={truth}: {error}") from None
-    if settings.prompt and text_of(messages) not in text_of(as_observation(env.reset(task)[1])):
+    is_compared = settings.prompt and env.is_checked_by_reset
+    if is_compared and text_of(messages) not in text_of(as_observation(env.reset(task)[1])):
         notify("This env writes its own prompt, so sample.prompt is not what it asks. In GeoSpot, set env.prompt=row.")
     return task
 

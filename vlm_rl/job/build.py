@@ -270,7 +270,8 @@ def _show_first_prompt(
         task = Task(row, sampler.router.env_of(0), stage, settings.seed)
         with suppress(BadRow):  # it is one to skip
             task_check(tasks, loader)(task)
-            log.info(describe_prompt(tasks.envs[task.env], task, loader.family))
+            if (env := tasks.envs[task.env]).is_checked_by_reset:
+                log.info(describe_prompt(env, task, loader.family))
 
 
 def _most_rows_sampled(settings: Settings) -> int:

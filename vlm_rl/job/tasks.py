@@ -123,12 +123,12 @@ class TaskCheck:
         env = self.envs[task.env]
         _call(env, "check", task.row)
         env.rewards.check(task)
-        state, messages = reset_env(env, task, in_group=True)
+        state, messages = reset_env(env, task, in_group=True) if env.is_checked_by_reset else (None, task.row.messages)
         if isinstance(state, FailedReset):
             raise EnvFault(state.reason)
         if task.progress[0] < self.demonstrated_steps:
             _call(env, "demonstrate", task)
-        if not self.lay_out:
+        if not (self.lay_out and env.is_checked_by_reset):
             return 0
         limit = self.max_prompt_tokens
         if (characters := len(text_of(messages))) > _LONGEST_TOKEN * limit:  # counting would take long
@@ -234,7 +234,9 @@ class Tasks:
                     f"{', '.join(layout.columns)}, or to '' with env=custom if the reward needs none"
                 )
         if data.prompt_template and isinstance(row := dataset.row_or_fault(0, pixels=False), Row):
-            state, messages = reset_env(self.all_envs[router.env_of(0)], Task(row, router.env_of(0)))
+            if not (env := self.all_envs[router.env_of(0)]).is_checked_by_reset:
+                return
+            state, messages = reset_env(env, Task(row, router.env_of(0)))
             words = text_of(row.messages[-1:]).replace("<image>", " ").replace("<video>", " ").split()
             if not isinstance(state, FailedReset) and not all(word in text_of(messages) for word in words):
                 raise UserError(

@@ -1,5 +1,6 @@
 """The tokens of an episode that is under way: what to ask the engine for, and what to record."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,9 +8,21 @@ from vlm_rl.errors import BadRow
 from vlm_rl.models.context import Context
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.rollout.engine import Completion, SampleRequest
+from vlm_rl.rollout.overruled import warn_if_overruled
 from vlm_rl.rollout.stops import StopStrings
 from vlm_rl.settings import SamplingSettings
-from vlm_rl.types import Episode, Observation, Prompt, Reply, StopReason, Transition, Turn, text_of
+from vlm_rl.types import (
+    Episode,
+    Observation,
+    Prompt,
+    Reply,
+    StopReason,
+    Transition,
+    Turn,
+    WholeContext,
+    text_of,
+    with_messages,
+)
 from vlm_rl.utils.seeds import derive_seed
 
 
@@ -18,7 +31,7 @@ class Conversation:
         self, family: ModelFamily, sampling: SamplingSettings, context: Context, messages: Observation, seed: int
     ) -> None:
         self.episode = Episode()
-        self._family, self._sampling, self._stops = family, sampling, StopStrings(sampling.stop, family)
+        self._family, self._sampling, self._times_asked = family, sampling, Counter[int]()
         self._context, self._messages, self._seed = context, messages, seed
         self._image_sizes = tuple(map(family.seen_size, (context.prompt + context.history).images))
 
@@ -33,9 +46,10 @@ class Conversation:
         """`openings` has each episode's messages and their tokens. If they are all alike, no turn records them."""
         contexts = Context.of_group(family, [prompt for _, prompt in openings])
         are_alike = not any(context.observation for context in contexts)
+        recorded = [with_messages(messages, () if are_alike else messages) for messages, _ in openings]
         return [
-            cls(family, sampling, context, () if are_alike else messages, derive_seed(seed, sample))
-            for sample, (context, (messages, _)) in enumerate(zip(contexts, openings, strict=True))
+            cls(family, sampling, context, messages, derive_seed(seed, sample))
+            for sample, (context, messages) in enumerate(zip(contexts, recorded, strict=True))
         ]
 
     @property
@@ -50,8 +64,24 @@ class Conversation:
 
     def request(self) -> tuple[Prompt, SampleRequest]:
         """The arguments of `Stream.add` for the next reply."""
-        seed = derive_seed(self._seed, len(self.episode.turns))
-        return self.prompt, SampleRequest(seed, min(self._sampling.max_new_tokens, self.room), self._context.history)
+        asked, length = self._asked, min(self._sampling.max_new_tokens, self.room)
+        warn_if_overruled(asked, self._sampling)
+        length = min(length, asked.max_tokens or length)
+        return self.prompt, SampleRequest(self._next_seed(), length, self._context.history, stop=asked.stop)
+
+    @property
+    def _asked(self) -> WholeContext:
+        """The limits of the next reply, which only an agent's request has."""
+        return self._messages if isinstance(self._messages, WholeContext) else WholeContext(())
+
+    def _next_seed(self) -> int:
+        if not isinstance(self._messages, WholeContext):
+            return derive_seed(self._seed, len(self.episode.turns))
+        # By content, since requests that are made at the same time arrive in any order.
+        whole = self.prompt + self._context.history
+        content = derive_seed(hash(whole.token_ids), *(image.digest for image in whole.images))
+        self._times_asked[content] += 1
+        return derive_seed(self._seed, content, self._times_asked[content])
 
     def demonstration(self, text: str) -> Completion:
         """It is not cut to `max_new_tokens`, since half a demonstration would teach the model never to stop."""
@@ -60,8 +90,11 @@ class Conversation:
     def reply(self, completion: Completion) -> Reply:
         token_ids = completion.token_ids
         said = token_ids[:-1] if token_ids[-1] in self._family.stop_ids else token_ids
-        truncated = len(said) == len(token_ids) and not self._stops.ends(token_ids)
-        return Reply(self._family.chat.reply_text(said), token_ids, truncated, self._image_sizes)
+        stops = StopStrings([*self._sampling.stop, *self._asked.stop], self._family)
+        is_cut = len(said) == len(token_ids) and not stops.ends(token_ids)
+        at_own_limit = is_cut and len(token_ids) == self._asked.max_tokens
+        text, truncated = self._family.chat.reply_text(said), is_cut and not at_own_limit
+        return Reply(text, token_ids, truncated, self._image_sizes, len(self._context), at_own_limit)
 
     def record(self, reply: Reply, logprobs: tuple[float, ...], transition: Transition) -> None:
         context, messages = self._context, self._messages

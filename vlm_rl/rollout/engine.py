@@ -18,6 +18,7 @@ class SampleRequest:
     seed: int
     max_new_tokens: int
     history: Prompt = field(default_factory=Prompt)  # its own earlier turns
+    stop: tuple[str, ...] = ()  # strings that end it, beside `sampling.stop`
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from vlm_rl.envs.stepping import EnvRunner, charge_unplayed_turns
-from vlm_rl.types import Episode, Observation, Reply, StopReason, Transition
+from vlm_rl.types import Episode, Observation, Reply, StopReason, Transition, WholeContext
 
 
 class Policy(Protocol):
@@ -30,7 +30,7 @@ async def run_episode(env: EnvRunner, state: Any, policy: Policy, max_turns: int
         policy.record(reply, transition)
         if reward is None:
             stop_reason = "error"
-        elif reply.truncated:
+        elif reply.truncated and not isinstance(observation, WholeContext):  # an agent decides for itself
             stop_reason = "length"
         elif done:
             stop_reason = "done"

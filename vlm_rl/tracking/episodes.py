@@ -52,6 +52,7 @@ SCHEMA = pa.schema(
         "turn_observation_token_ids": pa.list_(_TOKENS),
         "turn_image_digests": pa.list_(_TEXTS),
         "turn_dropped_tokens": pa.list_(pa.int32()),
+        "turn_context_images": pa.list_(pa.int32()),
         "turn_replies": _TEXTS,
         "turn_lengths": pa.list_(pa.int32()),
         "turn_rewards": pa.list_(pa.float64()),
@@ -146,7 +147,10 @@ def episode_rows(group: Group, slot: int, advantages: Sequence[TurnAdvantages] =
         "image_digests": [image.digest for image in group.prompt.images],
     }
     return [
-        shared | {"sample": sample} | _episode_columns(episode) | _advantage_columns(episode, of_turns)
+        shared
+        | {"sample": sample, "turn_context_images": episode.context_images(group.prompt)}
+        | _episode_columns(episode)
+        | _advantage_columns(episode, of_turns)
         for sample, (episode, of_turns) in enumerate(zip_longest(group.episodes, advantages))
     ]
 

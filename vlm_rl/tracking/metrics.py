@@ -89,7 +89,7 @@ def _answer(episode: Episode) -> str:
     guess = episode.info.get("_guess")
     if guess and isinstance(guess, Mapping):
         return ", ".join(map(str, plain(guess).values()))
-    return comparable_answer(episode.turns[-1].reply.text if episode.turns else "")
+    return comparable_answer(episode.answer.text if episode.turns else "")
 
 
 def _shortened(answer: str) -> str:

@@ -129,6 +129,17 @@ class Chat:
         text = self.decode(token_ids)
         return (text if text.lstrip().startswith("<think>") else self._opened + text).strip()
 
+    def reply_keeping(self, text: str, token_ids: Sequence[int]) -> list[int]:
+        """For a reply that was cut or added to: `token_ids` as far as they spell `text`, and then the rest of it."""
+        for count in range(len(token_ids), 0, -1):
+            decoded = self.decode(kept := token_ids[:count])
+            said = self.reply_text(kept) + decoded[len(decoded.rstrip()) :]
+            if kept[-1] not in self.control_ids and text.startswith(said):
+                quotes = _Quotes()
+                rest, quoted = quotes.found_in(quotes.hide(text.removeprefix(said), self._control))
+                return [*kept, *self._unquote(self.encode(rest), quoted)]
+        return self.reply(text)
+
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 

@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import TemplateError
 from PIL.Image import Image
 
-from vlm_rl.types import TOOL_RESULT, TOOLS, Message, Observation, Video
+from vlm_rl.types import TOOL_CALLS, TOOL_RESULT, TOOLS, Message, Observation, Video
 
 TEXT_FORMAT = """You can call these tools:
 {tools}
@@ -38,13 +38,13 @@ class ToolChat:
 
     def lowered(self, messages: Observation) -> tuple[Observation, Schemas]:
         """In the roles that templates know, and the template's `tools`."""
-        if not any(message.role in (TOOLS, TOOL_RESULT) for message in messages):
+        if not any(message.role in (TOOLS, TOOL_CALLS, TOOL_RESULT) for message in messages):
             return messages, []
         schemas = [str(part) for message in messages if message.role == TOOLS for part in message.content]
         lowered: list[Message] = []
         for are_results, run in groupby(messages, lambda message: message.role == TOOL_RESULT):
             own = [message for message in run if message.role != TOOLS]
-            lowered += self._results(own) if are_results else own
+            lowered += self._results(own) if are_results else self._with_calls(own)
         if self.is_native or not schemas:
             return tuple(lowered), list(map(json.loads, schemas))
         first = next((place for place, message in enumerate(lowered) if message.role == "user"), len(lowered))
@@ -61,6 +61,31 @@ class ToolChat:
     @cached_property
     def _shows_images(self) -> bool:
         return self._probe([_TEXT, {"type": "image"}]) not in (self._probe([_TEXT]), "")
+
+    @cached_property
+    def _calls_in_tags(self) -> bool:
+        return "<function=" in self._probe([_TEXT])
+
+    def _with_calls(self, messages: list[Message]) -> list[Message]:
+        """Tool calls become the end of the message before them, in the form that the model writes."""
+        merged: list[Message] = []
+        for message in messages:
+            if message.role == TOOL_CALLS:
+                said = merged.pop()
+                calls = "\n".join(f"<tool_call>\n{self._written(str(one))}\n</tool_call>" for one in message.content)
+                gap = ("\n\n" if self._calls_in_tags else "\n") * any(said.content)
+                message = Message(said.role, (*said.content, gap + calls))
+            merged.append(message)
+        return merged
+
+    def _written(self, call: str) -> str:
+        if not self._calls_in_tags:
+            return call
+        parsed, text = json.loads(call), ""
+        for name, value in parsed["arguments"].items():
+            shown = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value
+            text += f"<parameter={name}>\n{shown}\n</parameter>\n"
+        return f"<function={parsed['name']}>\n{text}</function>"
 
     def _results(self, results: list[Message]) -> list[Message]:
         results = [Message(one.role, tuple(self._escaped(one))) for one in results]

@@ -107,7 +107,7 @@ class _Batch(Stream):
         self._decoder = CpuDecoder(policy) if self._device.type == "cpu" else engine._gpu_decoder
         self._weights = tuple(tensor.data_ptr() for tensor in chain(policy.parameters(), policy.buffers()))
         self._replies = Replies(sampling, policy.bias, engine._stop_ids, overrun=_STRETCH)
-        self._stops = StopStrings(sampling.stop, policy.family)
+        self._stop = tuple(sampling.stop)
         self._waiting: deque[tuple[Request, Futures]] = deque()
         self._rows: list[_Row] = []
 
@@ -142,9 +142,14 @@ class _Batch(Stream):
                 new.append(_Row(next(numbers), tokens, sample, future, prompt, piece.cached))
                 hidden += [] if piece.hidden is None else [piece.hidden]
         self._replies.sample(self._numbers(new), self._decoder.logits(torch.stack(hidden)))
-        if self._stops:
-            self._replies.end_at_strings(self._numbers(new), self._stops, 1)
+        self._end_at_strings(new, 1)
         self._rows += new
+
+    def _end_at_strings(self, rows: Sequence[_Row], added: int) -> None:
+        for own in {row.sample.stop for row in rows}:
+            if strings := self._stop + own:
+                numbers = self._numbers([row for row in rows if row.sample.stop == own])
+                self._replies.end_at_strings(numbers, StopStrings(strings, self._policy.family), added)
 
     def _read_as_rows(self, pieces: Sequence[Piece]) -> bool:
         """On a CPU, a few tokens of text cost far less as the rows of one decoding pass than as a pack."""
@@ -211,8 +216,8 @@ class _Batch(Stream):
                 inputs = (F.pad(replies.last_tokens(numbers), padding), positions + (added - 1), *tables)
                 hidden = graphs(read_next, *inputs) if graphs else read_next(*inputs)
                 replies.sample(numbers, decoder.logits(hidden[: len(rows)]))
-                if self._stops and (self._looks_each_token or added == stretch):
-                    replies.end_at_strings(numbers, self._stops, 1 if self._looks_each_token else stretch)
+                if self._looks_each_token or added == stretch:
+                    self._end_at_strings(rows, 1 if self._looks_each_token else stretch)
                 if self._looks_each_token and (is_wanted() or any(replies.have_ended(numbers))):
                     break
         apart = {layer: unstacked(states.pop(layer) or ()) for layer in self._recurrent}

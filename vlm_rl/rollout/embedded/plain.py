@@ -35,7 +35,7 @@ class PlainEngine(Engine):
     def _complete(self, prompt: Prompt, sample: SampleRequest, sampling: SamplingSettings) -> Completion:
         policy = self._policy
         draws = random_draws(sample.seed, sample.max_new_tokens).to(policy.device)
-        strings = StopStrings(sampling.stop, policy.family)
+        strings = StopStrings([*sampling.stop, *sample.stop], policy.family)
         chosen: list[tuple[int, float]] = []
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:

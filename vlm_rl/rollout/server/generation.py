@@ -5,7 +5,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise, repeat
+from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
 from PIL import Image, PngImagePlugin
@@ -21,6 +21,7 @@ from vlm_rl.types import Prompt
 from vlm_rl.utils.seeds import derive_seed
 
 OTHER_WEIGHTS = "its weights are not the ones that this run sent"
+_STOP_STRINGS = 4  # that every server takes
 
 
 def refuse_unless_served(family: ModelFamily, name: str, otherwise: str | None = None) -> None:
@@ -63,11 +64,12 @@ class ServerGeneration(ABC):
         self, client: ServerClient, request: Request, sampling: SamplingSettings, replies: Sequence[Completion]
     ) -> list[Completion]:
         """Each sample's reply, sampled on from what it has."""
-        stops, replies = StopStrings(sampling.stop, self._family), list(replies)
+        stops = [StopStrings([*sampling.stop, *sample.stop], self._family) for sample in request.samples]
+        replies = list(replies)
         rest = {
             place: _rest_of(sample, reply)
             for place, (sample, reply) in enumerate(zip(request.samples, replies, strict=True))
-            if not self._is_whole(sample, reply, stops)
+            if not self._is_whole(sample, reply, stops[place])
         }
         answers = self._ask(client, Request(request.prompt, list(rest.values())), sampling)
         for (place, sample), answer in zip(rest.items(), answers, strict=True):
@@ -75,14 +77,14 @@ class ServerGeneration(ABC):
             if answer.token_ids:
                 self._check(answer, prompt)
             token_ids = (*before.token_ids, *answer.token_ids)
-            end = stops.end_in(token_ids, len(before.token_ids))
+            end = stops[place].end_in(token_ids, len(before.token_ids))
             replies[place] = Completion(token_ids[:end], (*before.logprobs, *answer.logprobs)[:end])
-            if not (answer.is_aborted or self._is_whole(request.samples[place], replies[place], stops)):
+            if not (answer.is_aborted or self._is_whole(request.samples[place], replies[place], stops[place])):
                 raise Refused(
                     f"it cut a reply off at {len(answer.token_ids)} of {sample.max_new_tokens} tokens, after a prompt "
                     f"of {len(prompt)}. Give it more memory or context, or set sampling.max_episode_tokens"
                 )
-        if not all(map(self._is_whole, request.samples, replies, repeat(stops))):
+        if not all(map(self._is_whole, request.samples, replies, stops)):
             raise Aborted(replies)
         return replies
 
@@ -90,9 +92,11 @@ class ServerGeneration(ABC):
     def _ask(self, client: ServerClient, request: Request, sampling: SamplingSettings) -> list[Answer]:
         """One for each sample."""
 
-    def _stop_parameters(self, sampling: SamplingSettings) -> dict[str, Any]:
+    def _stop_parameters(self, sample: SampleRequest, sampling: SamplingSettings) -> dict[str, Any]:
+        """A string that the server is not told of still ends the reply, which is cut here."""
         stop_ids = self._family.stop_ids
-        return {"stop_token_ids": sorted(stop_ids), "stop": sampling.stop or None, "ignore_eos": not stop_ids}
+        strings = [*sampling.stop, *sample.stop][: max(len(sampling.stop), _STOP_STRINGS)]
+        return {"stop_token_ids": sorted(stop_ids), "stop": strings or None, "ignore_eos": not stop_ids}
 
     def _collapsed(self, prompt: Prompt) -> list[int]:
         """Keep one placeholder token for each image, because the server expands them."""

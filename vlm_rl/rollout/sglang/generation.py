@@ -58,7 +58,7 @@ class Generation(ServerGeneration):
     def _parameters(self, sample: SampleRequest, sampling: SamplingSettings) -> dict[str, Any]:
         # At top_k=1 SGLang reports log-probs without the temperature. A tiny top-p picks the same token.
         top_k, top_p = (-1, 1e-9) if sampling.top_k == 1 else (sampling.top_k or -1, sampling.top_p)
-        return self._stop_parameters(sampling) | {
+        return self._stop_parameters(sample, sampling) | {
             "max_new_tokens": sample.max_new_tokens,
             "temperature": sampling.temperature,
             "top_k": top_k,

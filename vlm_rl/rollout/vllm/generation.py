@@ -26,9 +26,9 @@ class Generation(ServerGeneration):
 
     def _ask(self, client: ServerClient, request: Request, sampling: SamplingSettings) -> list[Answer]:
         """Samples that differ in their seeds alone are the choices of one request, which carries the images once."""
-        alike: dict[tuple[Prompt, int], list[int]] = defaultdict(list)
+        alike: dict[tuple[Prompt, int, tuple[str, ...]], list[int]] = defaultdict(list)
         for place, sample in enumerate(request.samples):
-            alike[sample.history, sample.max_new_tokens].append(place)
+            alike[sample.history, sample.max_new_tokens, sample.stop].append(place)
         picture, features = cache(self._picture), Features(self._family, self._dtype)
 
         def shown(prompt: Prompt) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Generation(ServerGeneration):
 
         calls = [
             partial(ask, shown(request.prompt + history), request.samples[places[0]], len(places))
-            for (history, _), places in alike.items()
+            for (history, *_), places in alike.items()
         ]
         by_place = {
             place: answer
@@ -61,13 +61,13 @@ class Generation(ServerGeneration):
         return {"type": "image_url", "url": self._encoded(resized)}
 
     def _parameters(self, sample: SampleRequest, sampling: SamplingSettings) -> dict[str, Any]:
-        return self._stop_parameters(sampling) | {
+        return self._stop_parameters(sample, sampling) | {
             "max_tokens": sample.max_new_tokens,
             "temperature": sampling.temperature,
             "seed": sample.seed % _SEEDS,
             "logprobs": 0,  # of the sampled token, and of no others
             "logit_bias": self._bias,
-            "detokenize": bool(sampling.stop),
+            "detokenize": bool(sampling.stop or sample.stop),
             "skip_special_tokens": False,
         }
 
