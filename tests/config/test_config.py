@@ -13,6 +13,7 @@ OPTIONS = sorted(f"{path.parent.name}={path.stem}" for path in shipped_folder("c
 def test_every_shipped_option_composes(option):
     needed = {
         "algorithm=distill": ["algorithm.teacher=a/model"],
+        "env=agent": ["env.program=operator.add"],
         "env=gym": ["env.id=CartPole-v1"],
         "env=tools": ["+env.tools.zoom=zoom"],
     }
