@@ -41,8 +41,8 @@ class Guards:
             )
 
     def check(self, groups: Sequence[GroupSummary], metrics: Metrics) -> None:
-        gap = metrics.get("parity/logprob_mean_abs", 0.0)
-        if self._lasts("parity", not gap <= self._bound):
+        gap = metrics.get("parity/logprob_mean_abs")  # a step whose groups all tie may not measure it
+        if gap is not None and self._lasts("parity", not gap <= self._bound):
             raise LastingFault(
                 f"engine and trainer disagree: for {self._patience} steps their log-probs of the same tokens differed "
                 f"by more than {self._bound:g} on average (now {gap:.3g}), which {self._dtype} rounding does not "

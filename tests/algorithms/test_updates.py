@@ -49,9 +49,9 @@ def test_tied_groups_stay_when_another_term_needs_them(name, overrides):
     assert slots(*prepared(name, groups, **overrides))[0] == [0, 1]
 
 
-def test_a_batch_of_ties_keeps_one_group_and_the_same_one_each_epoch():
+def test_a_batch_of_ties_keeps_no_group():
     groups = [group(None, None), *(group(1.0, 1.0) for _ in range(5))]
-    assert slots(*prepared("dr_grpo", groups, ppo_epochs=3)) == [[1]] * 3
+    assert slots(*prepared("dr_grpo", groups, ppo_epochs=3)) == [[]] * 3
 
 
 @pytest.mark.parametrize("name", ["ppo", "gspo"])

@@ -22,6 +22,7 @@ from tests.reference import Reference
 from vlm_rl.bench import limit, plain_side
 from vlm_rl.bench.__main__ import main
 from vlm_rl.bench.ablations import ABLATIONS
+from vlm_rl.bench.images_once import encode_images_once
 from vlm_rl.bench.sides import SideProcess
 from vlm_rl.bench.workload import NEW, QUESTION, SEEN, Workload
 from vlm_rl.models.policy import Bundle
@@ -75,7 +76,9 @@ def test_the_benchmark_gives_trl_the_same_tokens(tiny, tmp_path, fork_sides):
     steps, text = bench(tmp_path, tiny("idefics3"), "--parts step seen ablations sampling")
     assert len(steps) == 4 and len({(step["tokens"], step["reply_tokens"]) for step in steps.values()}) == 1
     assert all(f"without {name}" in text for name in ABLATIONS)
-    assert text.count("as fast as TRL") == text.count("as fast as generate") == 2 and "of the limit" in text
+    assert (
+        text.count("as fast as TRL (images once)") == text.count("as fast as generate") == 2 and "of the limit" in text
+    )
 
 
 def test_uneven_replies_meet_plain_transformers_and_many_turns_meet_another_checkout(tiny, tmp_path, fork_sides):
@@ -83,9 +86,9 @@ def test_uneven_replies_meet_plain_transformers_and_many_turns_meet_another_chec
     for folder in ("vlm_rl", "conf", "recipes"):
         shutil.copytree(ROOT / folder, tmp_path / "other" / folder)
     steps, text = bench(tmp_path, tiny("qwen2_5_vl"), f"--parts geo3k turns --profile --against {tmp_path}/other")
-    assert steps["geo3k", "vlm_rl"]["easyr1_flops"] == steps["geo3k", "plain transformers"]["easyr1_flops"]
+    assert steps["geo3k", "vlm_rl"]["easyr1_flops"] == steps["geo3k", "transformers (images once)"]["easyr1_flops"]
     assert steps["turns", "vlm_rl"]["reply_tokens"] == steps["turns", "other"]["reply_tokens"] == 8 * 3
-    assert "as fast as plain transformers" in text and "as fast as other" in text
+    assert "as fast as transformers (images once)" in text and "as fast as other" in text
     assert "aten::" in (tmp_path / "out.geo3k.txt").read_text()
 
 
@@ -121,6 +124,24 @@ def test_the_plain_baseline_reads_what_transformers_processor_gives(tiny, family
     inputs = plain_side.padded_inputs(reference.model, load_policy(tiny(family)).family, [image], 1)
     expected = reference.inputs(ask(image, QUESTION))
     torch.testing.assert_close(reference.model(**inputs).logits, reference.model(**expected).logits)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "idefics3"])
+def test_the_baseline_encodes_each_distinct_image_once_with_the_same_results(tiny, family):
+    model, images = Reference(tiny(family)).model, [noise(60, 90), noise(60, 90).rotate(180)]
+    inputs = plain_side.padded_inputs(model, load_policy(tiny(family)).family, images, 3)
+    tower, sizes = model.get_encoder(modality="image"), []
+    first = next(module for module in tower.modules() if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d))
+    first.register_forward_hook(lambda _, arguments, __: sizes.append(len(arguments[0])))
+
+    def results():
+        logits = model.requires_grad_()(**inputs).logits
+        return logits, torch.autograd.grad(logits.square().mean(), first.weight)
+
+    expected = results()
+    encode_images_once(model)
+    torch.testing.assert_close(results(), expected)
+    assert sizes[0] == 3 * sizes[1]
 
 
 def test_easyr1s_count_for_qwen25_vl_3b(tmp_path):

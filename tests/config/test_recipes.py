@@ -46,7 +46,8 @@ def run(model, folder, *overrides):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_trains_and_evaluates(tiny, tmp_path, recipe):
+def test_a_recipe_trains_and_evaluates(tiny, tmp_path, monkeypatch, recipe):
+    monkeypatch.setattr("vlm_rl.backends.learner.PARITY_INTERVAL", 1)  # a random model's groups often tie
     settings, env = settings_of(recipe), recipe.partition("_")[0]
     if settings.backend.name == "megatron":
         pytest.importorskip("megatron", reason="install the megatron extra")

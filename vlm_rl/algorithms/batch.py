@@ -133,7 +133,7 @@ class StepBatch(Batch):
             order = random.Random(derive_seed(seed, "mini_batches", epoch)).sample(range(len(slots)), len(slots))
             for first in range(count):
                 sizes = {slots[index]: self.sizes[slots[index]] for index in sorted(order[first::count])}
-                kept = [slot for slot, size in sizes.items() if size.has_gradient] or list(sizes)[:1]
+                kept = [slot for slot, size in sizes.items() if size.has_gradient]
                 episodes, tokens, _ = map(sum, zip(*sizes.values(), strict=True))
                 yield MiniBatch(kept, sum(sizes[slot].tokens for slot in kept), episodes, tokens)
 

@@ -62,7 +62,7 @@ class Backend(ABC):
         self._filler = [Bundle(Prompt((end,)), [Episode([Turn(Prompt(), Reply("", (end,)), (), 0.0)])])]
 
     @torch.no_grad()
-    def score(self, groups: Sequence[Group], reference: bool = False) -> Scores:
+    def score(self, groups: Sequence[Group | Bundle], reference: bool = False) -> Scores:
         """The scores of every sampled token under the policy, or under the KL reference."""
         results: list[tuple[Episode, np.ndarray]] = []
         count = 3 if self.policy.value_head else 2

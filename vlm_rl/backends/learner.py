@@ -18,6 +18,9 @@ from vlm_rl.utils.collectives import all_reduce_max
 from vlm_rl.utils.seeds import derive_seed
 from vlm_rl.utils.timing import timed
 
+# A step whose groups all tie runs no pass. A broken engine causes such steps, so parity is still checked this often.
+PARITY_INTERVAL = 10
+
 
 @dataclass(frozen=True, slots=True)
 class Learner:
@@ -71,9 +74,11 @@ class Learner:
         keys = dict.fromkeys(key for update in updates for key in update)
         means = {key: fmean(update[key] for update in updates if key in update) for key in keys}
         gaps = parity(batch.of_slots(slot for slot in batch.slots if slot not in unscored), self.step)
+        if batch.sizes and not (gaps or algorithm.needs.demonstrations) and (self.step + 1) % PARITY_INTERVAL == 0:
+            gaps = self._parity_of(batch.bundles[:1])
         return {"loss/total": 0.0, "grad_norm": 0.0} | batch.metrics | means | gaps
 
-    def _parity_of(self, probes: Sequence[Group]) -> Metrics:
+    def _parity_of(self, probes: Sequence[Group | Bundle]) -> Metrics:
         batch = Batch([Bundle(group.prompt, group.episodes) for group in probes])
         sampled, scored = sampler_logprobs_of(batch.episodes), self.backend.score(probes).logprobs
         return parity(Batch(batch.bundles, Targets(sampler_logprobs=sampled, old_logprobs=scored)), self.step)

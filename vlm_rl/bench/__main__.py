@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from time import monotonic, strftime
 
-from vlm_rl.bench.parts import DEFAULT_PARTS, DEFAULTS, PARTS
+from vlm_rl.bench.parts import BASELINES, DEFAULT_PARTS, DEFAULTS, PARTS
 from vlm_rl.bench.results import Results
 from vlm_rl.errors import UserError, exit_on_user_error
 
@@ -30,6 +30,8 @@ def main(arguments: list[str] | None = None) -> None:
     load.add_argument("--gradient-checkpointing", action=argparse.BooleanOptionalAction, help="default: on a GPU")
     load.add_argument("--image-size", type=_positive, help="width and height in pixels (default: 512)")
     load.add_argument("--pack-tokens", type=_positive, help="our backend.max_tokens_per_pack (default: 4096)")
+    about_baselines = "; ".join(f"{name}: {about}" for name, about in BASELINES.items())
+    load.add_argument("--baseline", choices=BASELINES, help=f"{about_baselines} (default: images-once)")
     load.add_argument("--trl-micro-batch", type=_positive, help="default: the whole batch on a CPU, a group on a GPU")
     load.add_argument("--trl-liger", action="store_true", help="give TRL liger-kernel too, on a GPU")
     options = vars(parser.parse_args(arguments))

@@ -11,6 +11,7 @@ class BenchmarkPart(NamedTuple):
     gpu_seconds: float = 70  # for each side, with its start
     is_large: bool = False  # the two sides need over 20 GB together
     beside_plain_path: bool = False
+    repeats: str = ""  # the part whose images this one sees again. A baseline keeps no features, so it runs only there
 
 
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -20,13 +21,22 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 _VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 _GEO3K = {"groups": 32, "group_size": 5, "new_tokens": 350, "length_sigma": 0.7, "image_size": 476}
 _GEO3K |= {"image_growth": 1.35, "pack_tokens": 16384, "gradient_checkpointing": True}
+_DOCUMENT = {"groups": 1, "new_tokens": 16, "image_tokens": 1024}
+
+BASELINES = {
+    "images-once": "each distinct image is encoded once in a pass",
+    "stock": "each row's copy of an image is encoded",
+    "unsloth": "TRL with Unsloth's patches, which you install yourself",
+}
 
 PARTS = {
     "geo3k": BenchmarkPart(
         "Geo3K's shape: prompts of 300 to 600 tokens, log-normal replies of median 350", _GEO3K, True, 160
     ),
     "step": BenchmarkPart("a step on new images", has_baseline=True),
-    "seen": BenchmarkPart("a step on images seen before"),
+    "seen": BenchmarkPart("a step on images seen before", repeats="step"),
+    "document": BenchmarkPart("a page or screen of about 1,000 image tokens, and short replies", _DOCUMENT, True),
+    "document_seen": BenchmarkPart("that step on images seen before", _DOCUMENT, repeats="document"),
     "long": BenchmarkPart("replies of 256 tokens", {"new_tokens": 256}, has_baseline=True, is_large=True),
     "tower": BenchmarkPart("a trained vision tower", {"train_vision": True}, has_baseline=True, is_large=True),
     "uneven": BenchmarkPart("log-normal replies of median 200", {"new_tokens": 200, "length_sigma": 0.7}),
@@ -56,6 +66,6 @@ PARTS = {
     "learning": BenchmarkPart("reward curves of a tiny model, beside TRL's", gpu_seconds=200),
 }
 DEFAULT_PARTS = {
-    "cpu": ["step", "seen", "ablations", "sampling"],
+    "cpu": ["step", "seen", "document", "document_seen", "ablations", "sampling"],
     "cuda": ["geo3k", "step", "turns", "sampling", "ablations"],
 }

@@ -11,14 +11,27 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteriaList
 
+from vlm_rl.bench.images_once import encode_images_once
 from vlm_rl.bench.limit import easyr1_counts
 from vlm_rl.bench.ours import settings_for
 from vlm_rl.bench.workload import QUESTION, Workload, score
 from vlm_rl.errors import UserError
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.models.loading import ModelLoader
+from vlm_rl.models.ops import onednn
 from vlm_rl.models.parts import vision_parameters
 from vlm_rl.types import Message, Metrics, Video
+
+
+def load_baseline_model(work: Workload, speed_up: Callable[[Any], object] = encode_images_once) -> Any:
+    model = work.load_model()
+    for parameter in vision_parameters(model).values():
+        parameter.requires_grad_(work.train_vision)
+    if onednn.is_faster():  # both sides get the same matrix library
+        onednn.use_for_linear_layers(model)
+    if work.baseline != "stock":
+        speed_up(model)
+    return model
 
 
 def padded_inputs(model: Any, family: ModelFamily, images: Sequence[Image | Video], copies: int) -> dict[str, Tensor]:
@@ -66,9 +79,7 @@ def generate(
 
 
 def run(work: Workload, folder: Path, ready: Callable[[], None], step_done: Callable[[Metrics], None]) -> None:
-    model, family, rows = work.load_model(), ModelLoader(settings_for(work).model).family, work.rows()
-    for parameter in vision_parameters(model).values():
-        parameter.requires_grad_(work.train_vision)
+    model, family, rows = load_baseline_model(work), ModelLoader(settings_for(work).model).family, work.rows()
     if work.gradient_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # or a frozen tower would go backward too

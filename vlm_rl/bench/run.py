@@ -39,7 +39,7 @@ class Benchmark:
     against: Path | None = None
     profile: bool = False
     time_limit: float | None = None
-    _baseline_steps: Steps = field(default_factory=dict)  # from `step`; `seen` reuses them
+    _baseline_steps: dict[str, Steps] = field(default_factory=dict)  # by part
 
     def run(self) -> None:
         transformers.logging.disable_progress_bar()
@@ -48,6 +48,8 @@ class Benchmark:
         parts, name = self.parts or DEFAULT_PARTS[device], self.load.get("model", DEFAULTS[device]["model"])
         if "learning" in parts and not find_spec("trl"):
             raise UserError("--parts learning needs TRL: install the `bench` extra")
+        if self.load.get("baseline") == "unsloth" and not (find_spec("trl") and find_spec("unsloth")):
+            raise UserError("--baseline unsloth needs TRL and Unsloth: install the `bench` extra, and `unsloth`")
         if self.against and not (self.against / "vlm_rl/bench").is_dir():
             raise UserError(f"--against {self.against} is not a checkout of vlm_rl: make one with `git worktree add`")
         names = {part: self.load.get("model") or PARTS[part].load.get("model", name) for part in parts}
@@ -70,6 +72,8 @@ class Benchmark:
         on_gpu, random_weights = self._device == "cuda", name in SHAPES
         model = str(write_real_shape(name, self.folder / name)) if random_weights else name
         options = {"image_size": 512, **DEFAULTS[self._device], **PARTS[part].load, **self.load, "model": model}
+        if (tokens := options.pop("image_tokens", 0)) and "image_size" not in self.load:
+            options["image_size"] = _side_for(tokens, model)
         options.setdefault("trl_micro_batch", options["group_size"] if on_gpu else None)
         options.setdefault("gradient_checkpointing", on_gpu)  # with Adam, a 3B model leaves little room on 80 GB
         if options["groups"] * options["group_size"] % (options["trl_micro_batch"] or 1):
@@ -90,25 +94,26 @@ class Benchmark:
         if PARTS[part].beside_plain_path and self.with_baseline:
             return [PLAIN_PATH]
         if PARTS[part].has_baseline and self.with_baseline:  # TRL cannot be told each length, or be given video
-            return [TRL if find_spec("trl") and not (work.length_sigma or work.frames) else PLAIN]
+            sides = TRL if find_spec("trl") and not (work.length_sigma or work.frames) else PLAIN
+            return [sides.get(work.baseline, sides["images-once"])]
         return [Side(self.against.name, "ours", str(self.against))] if self.against and part != "ablations" else []
 
     def _compare_steps(self, part: str, work: Workload) -> None:
         sides = [OURS, *self._baselines(part, work)]
-        first = [WARM_UP] if self.warm_up else [NEW] * (part == "seen")
-        kinds = first + [SEEN if part == "seen" else NEW] * (1 if part == "ablations" else self.steps)
+        repeats = PARTS[part].repeats
+        first = [WARM_UP] if self.warm_up or repeats else []
+        kinds = first + [SEEN if repeats else NEW] * (1 if part == "ablations" else self.steps)
         turns = [(side, kind) for kind in kinds for side in sides]
         turns += [(OURS, kind) for kind in (ABLATIONS if part == "ablations" else [PROFILED] * self.profile)]
         # Two models and their optimisers do not fit one GPU together, nor a laptop under a large load.
         is_apart = work.device == "cuda" or PARTS[part].is_large
         sessions = [[turn for turn in turns if turn[0] == side] for side in sides] if is_apart else [turns]
-        results: Steps = dict(self._baseline_steps) if part == "seen" else {}
+        results: Steps = dict(self._baseline_steps.get(repeats, {}))
         for session in sessions:
             results |= take_turns(work, session, self._start, self.out)
             for line in report(results):
                 self.out.say(line)
-        if part == "step":
-            self._baseline_steps = {turn: steps for turn, steps in results.items() if turn[0] in (TRL, PLAIN)}
+        self._baseline_steps[part] = {turn: steps for turn, steps in results.items() if turn[0] != OURS}
         if (OURS, PROFILED) in results:
             self.out.say(f"The profile is in {work.profile}")
 
@@ -119,3 +124,11 @@ class Benchmark:
                     self.out.say(message["line"])
             except SideFailed as error:
                 self.out.failed(part, error)
+
+
+def _side_for(tokens: int, model: str) -> int:
+    """The width, in pixels, of a square image that the model reads as about that many tokens."""
+    config = transformers.AutoConfig.from_pretrained(model)
+    vision = config.vision_config
+    merged = getattr(vision, "spatial_merge_size", None) or getattr(config, "scale_factor", 2)
+    return math.isqrt(tokens) * vision.patch_size * merged

@@ -18,7 +18,17 @@ class Side(NamedTuple):
     checkout: str = ""  # whose code it runs, if not this one's
 
 
-OURS, TRL, PLAIN = Side("vlm_rl", "ours"), Side("TRL", "trl_side"), Side("plain transformers", "plain_side")
+OURS = Side("vlm_rl", "ours")
+# By the name of the baseline.
+TRL = {
+    "images-once": Side("TRL (images once)", "trl_side"),
+    "stock": Side("stock TRL", "trl_side"),
+    "unsloth": Side("TRL with Unsloth", "unsloth_side"),
+}
+PLAIN = {
+    "images-once": Side("transformers (images once)", "plain_side"),
+    "stock": Side("stock transformers", "plain_side"),
+}
 NO_VIEW, PLAIN_PATH = Side("without the view", "ours"), Side("our plain path", "ours")
 
 

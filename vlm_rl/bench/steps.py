@@ -49,13 +49,13 @@ def report(results: Mapping[ScheduledStep, list[Metrics]]) -> Iterator[str]:
     medians = {turn: {key: median(step[key] for step in steps) for key in steps[0]} for turn, steps in results.items()}
     timed = [turn for turn in results if turn[1] in (NEW, SEEN)]
     if timed:
-        yield f"{'':32}{'s/step':>8}{'range':>18}{'tokens/s':>10}{'MFU':>6}{'peak GB':>9}  prompt + reply tokens"
+        yield f"{'':40}{'s/step':>8}{'range':>18}{'tokens/s':>10}{'MFU':>6}{'peak GB':>9}  prompt + reply tokens"
     for side, kind in timed:
         typical, seconds = medians[side, kind], [step["seconds"] for step in results[side, kind]]
         rate = typical["peak_rate"] or typical["flop_rate"]
         mfu = f"{typical['easyr1_flops'] / typical['time/update'] / rate:.0%}" if "time/update" in typical else "-"
         yield (
-            f"{f'{side.name}, {kind}':32}{typical['seconds']:8.2f}{f'{min(seconds):.2f} to {max(seconds):.2f}':>18}"
+            f"{f'{side.name}, {kind}':40}{typical['seconds']:8.2f}{f'{min(seconds):.2f} to {max(seconds):.2f}':>18}"
             f"{typical['tokens'] / typical['seconds']:10.0f}{mfu:>6}{results[side, kind][-1]['peak_bytes'] / 1e9:9.2f}"
             f"  {typical['prompt_tokens']:.0f} + {typical['reply_tokens']:.0f}"
         )

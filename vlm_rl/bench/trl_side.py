@@ -9,16 +9,21 @@ from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from vlm_rl.bench.images_once import encode_images_once
 from vlm_rl.bench.limit import easyr1_counts
+from vlm_rl.bench.plain_side import load_baseline_model
 from vlm_rl.bench.workload import QUESTION, Workload, placeholder_ids, prompt_text, score
-from vlm_rl.models.parts import vision_parameters
 from vlm_rl.types import Metrics
 
 
-def run(work: Workload, folder: Path, ready: Callable[[], None], step_done: Callable[[Metrics], None]) -> None:
-    model, processor, rows = work.load_model(), work.load_processor(), work.rows()
-    for parameter in vision_parameters(model).values():
-        parameter.requires_grad_(work.train_vision)
+def run(
+    work: Workload,
+    folder: Path,
+    ready: Callable[[], None],
+    step_done: Callable[[Metrics], None],
+    speed_up: Callable[[Any], object] = encode_images_once,
+) -> None:
+    model, processor, rows = load_baseline_model(work, speed_up), work.load_processor(), work.rows()
     prompt_ids = processor(text=[prompt_text(processor)], images=[[rows[0][0]]])["input_ids"][0]
     metrics: Metrics = {"prompt_tokens": len(prompt_ids)}
 

@@ -15,7 +15,7 @@ def main(pipe: Connection) -> None:
     module, checkout, options, folder = pipe.recv()
     sys.path.insert(0, checkout or str(_HERE.parents[1]))
     import_module("vlm_rl.bench").__path__ = [str(_HERE)]
-    if module not in ("trl_side", "plain_side"):
+    if not module.endswith("_side"):
         import_module("vlm_rl.job.allocator").tune_allocator()  # as `launch` does
     import_module("transformers").logging.disable_progress_bar()
     side, work = import_module(f"vlm_rl.bench.{module}"), import_module("vlm_rl.bench.workload").Workload(**options)

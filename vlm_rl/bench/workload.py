@@ -26,6 +26,7 @@ class Workload:
     new_tokens: int  # per turn; the median, if the lengths are uneven
     image_size: int
     pack_tokens: int = 4096
+    baseline: str = "images-once"
     trl_micro_batch: int | None = None
     trl_liger: bool = False
     train_vision: bool = False

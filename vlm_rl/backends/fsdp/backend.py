@@ -39,6 +39,9 @@ class FsdpBackend(Backend):
         return ((name, whole(ours[name].detach().to(theirs[name].dtype))) for name in names)
 
     def _run(self, batches: list[list[Bundle]], consume: Consume, reference: bool) -> None:
+        if not batches and torch.is_grad_enabled():  # every group is tied, and Adam's momentum still moves the weights
+            for master in self._optimizer.masters.values():
+                master.grad = torch.zeros_like(master)
         model = self._reference if reference and self._reference else self._model
         with model.policy.without_adapters() if reference and not self._reference else nullcontext():
             for batch in batches:
