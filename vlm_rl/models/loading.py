@@ -26,6 +26,7 @@ from vlm_rl.models.input_choice import adapters_input, check_input, default_inpu
 from vlm_rl.models.inputs import ModelInput
 from vlm_rl.models.meta_init import FirstRankWeights, move_to_meta
 from vlm_rl.models.ops import onednn
+from vlm_rl.models.ops.cpu_tower import use_native_tower
 from vlm_rl.models.ops.kernels import use_fused_kernels
 from vlm_rl.models.ops.self_check import check_flash_attention, fused_kernels_agree, onednn_agrees
 from vlm_rl.models.parts import add_lora, choose_trainable, lora_layers, vision_parameters
@@ -273,6 +274,8 @@ class ModelLoader:
             return
         if with_onednn:
             onednn.use_for_linear_layers(model)
+        if not on_gpu:
+            use_native_tower(model)
         if on_gpu and not find_spec("liger_kernel"):
             log.warning("No fused norm and MLP kernels: install the `kernels` extra, or set model.fused_kernels=false")
         elif fused_kernels_agree(model.get_decoder(), model.dtype, self.device):

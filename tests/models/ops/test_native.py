@@ -4,6 +4,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from transformers import SiglipVisionConfig, SiglipVisionModel
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from tests.helpers import ask, load_policy, mixed_rows, noise
@@ -13,6 +14,7 @@ from tests.processes import require
 from tests.reference import Reference
 from vlm_rl.job.build import build_engine
 from vlm_rl.models.ops import native
+from vlm_rl.models.ops.cpu_tower import use_native_tower
 from vlm_rl.models.ops.paged_attention import in_c
 from vlm_rl.models.ops.skinny_gemm import Projection
 from vlm_rl.rollout.engine import Request, SampleRequest
@@ -97,3 +99,20 @@ def test_every_build_decodes_as_plain_transformers_does(tiny, builds, monkeypatc
 def test_a_missing_compiler_is_no_error(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert native.library.__wrapped__() is None
+
+
+def test_a_tower_without_gradient_equals_transformers(builds, calls, monkeypatch):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 80, "num_hidden_layers": 1}
+    tower = SiglipVisionModel(SiglipVisionConfig(**shape, image_size=32, patch_size=2, vision_use_head=False)).eval()
+    for weight in tower.parameters():
+        nn.init.normal_(weight, std=0.3)
+    pixels = torch.randn(2, 3, 32, 32)
+    expected = tower(pixels).last_hidden_state
+    use_native_tower(tower)
+    assert tower(pixels).last_hidden_state.equal(expected) and not calls
+    for build in builds:
+        monkeypatch.setattr(native, "library", lambda build=build: build)
+        with torch.no_grad():
+            torch.testing.assert_close(tower(pixels).last_hidden_state, expected, atol=1e-5, rtol=1e-5)
+    assert set(calls) == {"attend_to_all", "bias_gelu"}

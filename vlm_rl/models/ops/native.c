@@ -1,4 +1,4 @@
-/* Decoding on a CPU, in float32. Each entry point has an equivalent in torch, which the tests compare it with.
+/* Decoding and a frozen vision tower on a CPU, in float32. Each entry point has an equivalent in torch, which the tests compare it with.
    The static functions with `omp for` in them are called by every thread of a team. */
 
 #include <math.h>
@@ -19,6 +19,7 @@
 #define UNROLLED static inline __attribute__((always_inline)) /* so that its sizes are known, and stay in registers */
 
 typedef float lanes __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 typedef struct {
     const float *weight, *bias;
     int64_t outputs;
@@ -61,7 +62,6 @@ UNROLLED float sum(lanes all) {
 
 /* For x <= 0, to float32's precision. */
 UNROLLED lanes exponential(lanes x) {
-    typedef int32_t integers __attribute__((vector_size(4 * LANES)));
     integers is_tiny = x < -87.0f;
     x = (lanes)((integers)x & ~is_tiny);
     integers twos = __builtin_convertvector(x * 1.44269504f - 0.5f, integers);
@@ -247,15 +247,18 @@ static void rotate_and_store(const Batch *batch, const Layer *layer, float epsil
         }
 }
 
+UNROLLED lanes sigmoid(lanes x) {
+    lanes small = exponential((lanes)((integers)x | INT32_MIN));
+    return (lanes)(((integers)small & (x < 0)) | ((integers)((lanes){0} + 1) & ~(x < 0))) / (1 + small);
+}
+
 static void swiglu(const float *gate_up, int64_t rows, int64_t width, float *out) {
-    typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 #pragma omp for
     for (int64_t row = 0; row < rows; row++)
         for (int64_t k = 0; k < width; k += LANES) {
             const float *at = gate_up + 2 * row * width + k;
-            lanes gate = *(const lanes *)at, small = exponential((lanes)((integers)gate | INT32_MIN));
-            lanes above = (lanes)(((integers)small & (gate < 0)) | ((integers)((lanes){0} + 1) & ~(gate < 0)));
-            *(lanes *)(out + row * width + k) = gate * above / (1 + small) * *(const lanes *)(at + width);
+            lanes gate = *(const lanes *)at;
+            *(lanes *)(out + row * width + k) = gate * sigmoid(gate) * *(const lanes *)(at + width);
         }
 }
 
@@ -286,5 +289,67 @@ void decode(int64_t threads, double epsilon, const Layer *layers, int64_t count,
         multiply(&layer->gate_up, epsilon, hidden, rows, 0, scratch, wide);
         swiglu(wide, rows, layer->down.inputs, narrow);
         multiply(&layer->down, epsilon, narrow, rows, hidden, scratch, hidden);
+    }
+}
+
+/* GELU's tanh form of x + bias, in place. `width` is a multiple of LINE. */
+void bias_gelu(int64_t threads, double unused, float *x, const float *bias, int64_t rows, int64_t width) {
+#pragma omp parallel for num_threads(threads)
+    for (int64_t row = 0; row < rows; row++)
+        for (int64_t k = 0; k < width; k += LANES) {
+            lanes *at = (lanes *)(x + row * width + k), value = *at + *(const lanes *)(bias + k);
+            *at = value * sigmoid(value * (1.59576912f + 0.0713548163f * value * value));
+        }
+}
+
+#define BLOCK 64 /* a matrix of this side stays in the first-level cache */
+#define VECTORS (LANES == 16 ? 4 : 2) /* four rows of these stay in registers */
+
+/* out = left @ right, or out += that, for blocks. The rows of `right` lie end to end. */
+UNROLLED void block_product(const float *left, int64_t left_stride, const float *right, float *out, int64_t out_stride,
+                            int adds) {
+    for (int first = 0; first < BLOCK; first += 4)
+        for (int column = 0; column < BLOCK; column += VECTORS * LANES) {
+            lanes total[4 * VECTORS] = {0};
+            for (int k = 0; k < BLOCK; k++)
+                for (int v = 0; v < VECTORS; v++) {
+                    lanes part = loaded((const lanes *)(right + k * BLOCK + column) + v);
+                    for (int row = 0; row < 4; row++)
+                        total[row * VECTORS + v] += left[(first + row) * left_stride + k] * part;
+                }
+            for (int n = 0; n < 4 * VECTORS; n++) {
+                lanes *at = (lanes *)(out + (first + n / VECTORS) * out_stride + column) + n % VECTORS;
+                *at = adds ? *at + total[n] : total[n];
+            }
+        }
+}
+
+/* Every token sees every token, with heads of size BLOCK. `query` and `out` are [tokens, heads, BLOCK], `values` is
+   [heads, tokens, BLOCK], and `keys` is the same with each block transposed. `scratch` is [threads, tokens, BLOCK]. */
+void attend_to_all(int64_t threads, double scale, const float *query, const float *keys, const float *values,
+                   int64_t tokens, int64_t heads, float *scratch, float *out) {
+    int64_t blocks = tokens / BLOCK, stride = heads * BLOCK, area = BLOCK * BLOCK;
+#pragma omp parallel for num_threads(threads)
+    for (int64_t task = 0; task < heads * blocks; task++) {
+        int64_t head = task / blocks, at = task % blocks * BLOCK * stride + head * BLOCK;
+        float *scores = scratch + omp_get_thread_num() * tokens * BLOCK, totals[BLOCK];
+        for (int64_t b = 0; b < blocks; b++)
+            block_product(query + at, stride, keys + (head * blocks + b) * area, scores + b * area, BLOCK, 0);
+        for (int row = 0; row < BLOCK; row++) {
+            lanes tops = *(lanes *)(scores + row * BLOCK), total = {0};
+            for (int64_t b = 0; b < blocks; b++)
+                for (lanes *x = (lanes *)(scores + b * area + row * BLOCK), *end = x + BLOCK / LANES; x < end; x++)
+                    tops = (lanes)(((integers)*x & (*x > tops)) | ((integers)tops & ~(*x > tops)));
+            float top = tops[0];
+            for (int lane = 1; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
+            for (int64_t b = 0; b < blocks; b++)
+                for (lanes *x = (lanes *)(scores + b * area + row * BLOCK), *end = x + BLOCK / LANES; x < end; x++)
+                    total += *x = exponential((*x - top) * (float)scale);
+            totals[row] = sum(total);
+        }
+        for (int64_t b = 0; b < blocks; b++)
+            block_product(scores + b * area, BLOCK, values + (head * blocks + b) * area, out + at, stride, b > 0);
+        for (int row = 0; row < BLOCK; row++)
+            for (int k = 0; k < BLOCK; k++) out[at + row * stride + k] *= 1 / totals[row];
     }
 }
