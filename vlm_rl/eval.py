@@ -101,7 +101,7 @@ def _evaluate_models(
             return build.build_evaluate(settings, tasks, evaluator, policy, engine, teacher)(one is loader)
 
     model, *baselines = map(run, loaders)
-    return model, next(iter(baselines), None), {"path": settings.model.path, **source.as_json()}
+    return model, next(iter(baselines), None), {"path": settings.model.path, **loader.source.as_json()}
 
 
 def _leave_out_training_rows(settings: Settings, tasks: Tasks, sets: Sequence[Dataset], loader: ModelLoader) -> None:

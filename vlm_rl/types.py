@@ -396,6 +396,7 @@ class Group:
     prompt_text: str = ""
     messages: Observation = field(default=(), repr=False)  # that `prompt` was rendered from
     reward_weights: Mapping[str, float] = field(default_factory=dict)  # of the env's reward parts
+    keep_images: int | None = None  # the window that its contexts were built with. None: they keep every image
 
 
 # What crosses ranks: a few numbers for each episode.

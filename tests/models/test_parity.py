@@ -66,10 +66,16 @@ def assert_trainer_matches(policy, reference, rows, tolerance=1e-4):
 
     objective(scores.logprobs, scores.entropy).backward()
     objective(logprobs, entropy).backward()
+    assert_gradients_match(gradients_of(policy), reference, tolerance)
+
+
+def gradients_of(policy):
+    return {name: ours.grad for name, ours in policy.model.named_parameters() if ours.requires_grad}
+
+
+def assert_gradients_match(gradients, reference, tolerance=1e-4):
     theirs = dict(reference.model.named_parameters())
-    pairs = {
-        name: (ours.grad, theirs[name].grad) for name, ours in policy.model.named_parameters() if ours.requires_grad
-    }
+    pairs = {name: (ours, theirs[name].grad) for name, ours in gradients.items()}
     largest = max(float(expected.norm()) for _, expected in pairs.values() if expected is not None)
     for name, (actual, expected) in pairs.items():
         # A key's bias has no gradient but rounding noise, since softmax ignores a shift.

@@ -69,7 +69,7 @@ class View:
                 openings = [family.render(shown(group.messages))] * max(len(group.episodes), 1)
             else:
                 openings = [family.render(shown(episode.turns[0].messages)) for episode in group.episodes]
-            contexts = Context.of_group(family, openings)
+            contexts = Context.of_group(family, openings, group.keep_images)
             return Group(group.task, marked(contexts[0].prompt), list(map(viewed, group.episodes, contexts)))
         except BadRow as error:
             raise UserError(f"algorithm.views.{self.name} cannot show row {group.task.row.index}: {error}") from None

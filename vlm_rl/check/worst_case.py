@@ -2,18 +2,21 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from PIL import Image
 
 from vlm_rl.envs.base import BaseEnv, as_observation
+from vlm_rl.envs.history import RepeatedHistory
 from vlm_rl.envs.per_episode import for_episode
 from vlm_rl.envs.stepping import FailedReset, reset_env
 from vlm_rl.errors import BadRow
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.settings import Settings, VideoSettings
-from vlm_rl.types import Observation, PromptFrames, PromptImage, Reply, Stage, Task, Transition, news_in
+from vlm_rl.types import Observation, PromptFrames, PromptImage, Reply, Stage, Task, Transition, news_in, visuals_in
 from vlm_rl.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -35,11 +38,12 @@ class LongestEpisodes(BaseEnv):
         except BadRow:
             script = [""] * (type(self._env).step is not BaseEnv.step)
         with for_episode(self._env) as env:
-            (state, opening), later = env.reset(task), []
+            (state, opening), later, repeats = env.reset(task), [], RepeatedHistory()
             for text in script:
                 state, observation, _, done, _ = env.step(state, Reply(text))
                 if done:
                     break
+                repeats.refuse(text, as_observation(observation))
                 later.append(news_in(observation))  # as if an agent kept all of its history
         return later, tuple(as_observation(opening))
 
@@ -65,15 +69,33 @@ class EpisodeSize:
     decoded_bytes: int = 0  # of a row's images, on the host
     rows: int = 1 << 30  # in the training and validation data
     is_assumed: bool = False
+    # When an image leaves the window of `sampling.keep_images`, what followed it is computed again in a new context.
+    left_images: int = 0  # of `observation_images`: those that the longest context no longer holds
+    repeated: int = 0
+    repeated_images: int = 0  # of `repeated`
+    earlier_contexts: int = 0  # the lengths of all contexts before the last, with their prompts
 
     @property
     def branch(self) -> int:
-        return self.replies + self.observations
+        """What follows the prompt in the longest context."""
+        return self.replies + self.observations - self.left_images
+
+    @property
+    def branch_images(self) -> int:
+        return self.observation_images - self.left_images
 
     def describe(self) -> str:
         later = f" and {self.observations:,} of observations, in {self.turns} turns" if self.turns > 1 else ""
+        later += f", with at most {self.prompt + self.branch:,} in one context" if self.left_images else ""
         prompt = f"{self.prompt:,} prompt tokens ({self.prompt_images:,} for images)"
         return f"{prompt}, {self.replies:,} reply tokens{later}" + (", which is assumed" if self.is_assumed else "")
+
+
+class _Shown(NamedTuple):
+    """An image or a video of an observation."""
+
+    place: int  # how many tokens of replies and observations came before that observation
+    tokens: int
 
 
 def longest_episode(
@@ -83,7 +105,7 @@ def longest_episode(
     stages = [Stage(index, stage.name, stage.params) for index, stage in enumerate(settings.curriculum.stages)]
     staged = [replace(task, stage=stage) for task in tasks for stage in stages or [task.stage]]
     sizes = [_measured(settings, family, envs[task.env], task) for task in staged] or [_assumed(settings, family)]
-    longest = max(sizes, key=lambda size: size.prompt + size.branch)
+    longest = max(sizes, key=lambda size: size.prompt + size.replies + size.observations + size.repeated)
     return replace(longest, rows=rows or longest.rows)
 
 
@@ -96,18 +118,42 @@ def _measured(settings: Settings, family: ModelFamily, env: BaseEnv, task: Task)
     rendered = [family.render_next(family.end_of_turn_id, as_observation(one)) for one in later]
     room = settings.sampling.episode_limit(family.context_length) - len(prompt)
     size = EpisodeSize(len(prompt), _tokens(prompt.images), max(min(reply, room), 1))
+    keep, window = family.image_window(settings.sampling.keep_images), deque[_Shown]()
+    branches: list[int] = []  # the longest context need not be the last, if images differ in size
     for turn in range(settings.sampling.max_turns - 1 if later else 0):
-        observation = rendered[min(turn, len(rendered) - 1)]
-        if (left := room - size.branch - len(observation)) < 1:
+        observation = rendered[index := min(turn, len(rendered) - 1)]
+        count, images = len(visuals_in(as_observation(later[index]))), _tokens(observation.images)
+        window += [_Shown(size.replies + size.observations, images // count) for _ in range(count)]
+        leaving = [window.popleft() for _ in range(0 if keep is None else len(window) - keep)]
+        grown = _without(leaving, size)
+        if (left := room - grown.branch - len(observation)) < 1:
             break
         size = replace(
-            size,
+            grown,
             replies=size.replies + min(reply, left),
             observations=size.observations + len(observation),
-            observation_images=size.observation_images + _tokens(observation.images),
+            observation_images=size.observation_images + images,
             turns=size.turns + 1,
         )
+        branches.append(size.branch)
+    longest = max(branches, default=size.branch)
+    size = replace(size, left_images=size.left_images - (longest - size.branch))
     return _with_images(size, [image for one in (prompt, *rendered) for image in one.images])
+
+
+def _without(leaving: Sequence[_Shown], size: EpisodeSize) -> EpisodeSize:
+    """The episode so far, once these images have left its context."""
+    left = size.left_images + sum(image.tokens for image in leaving)
+    if not leaving or not (since := size.replies + size.observations - leaving[0].place):
+        return replace(size, left_images=left)
+    staying = max(size.observation_images - left, 0)
+    return replace(
+        size,
+        left_images=left,
+        repeated=size.repeated + since - size.branch_images + staying,
+        repeated_images=size.repeated_images + staying,
+        earlier_contexts=size.earlier_contexts + size.prompt + size.branch,
+    )
 
 
 def _assumed(settings: Settings, family: ModelFamily) -> EpisodeSize:

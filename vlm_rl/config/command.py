@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -129,7 +129,7 @@ def _as_chosen(settings: Settings, overrides: Sequence[str], in_files: Choices) 
     typed = choices_in(overrides)
     settings.algorithm.check_name((typed | in_files).covers)
     settings = with_choices(settings, typed | in_files)
-    return replace(settings, model=with_command_line(settings.model, typed.keys))
+    return with_command_line(settings, typed.keys)
 
 
 def _choices_in_own_files() -> Choices:

@@ -133,6 +133,7 @@ def checked_data_sampler(settings: Settings, tasks: Tasks, dataset: Dataset, loa
     """A data sampler whose dataset has passed the check of some of its rows."""
     if server := SERVER_ENGINES.get(settings.rollout.name):
         server.check_family(loader.family, dataset.has_video)
+    loader.record_window(settings.sampling.keep_images)
     training = dataset.key == "data.train"
     data = settings.data if training else replace(settings.data, balance_by=None)
     router = Router(dataset, tasks.routes_of(dataset), allow_empty=not training)

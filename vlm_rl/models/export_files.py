@@ -72,6 +72,8 @@ def steps_left_to_the_user(family: ModelFamily, seen: ModelInput) -> Iterator[st
     """Yield a note for each preprocessing step of the run that transformers' files cannot express."""
     if seen.max_pixels and not (isinstance(family, FastFamily) and family.processor_limits_pixels):
         yield f"Outside vlm_rl, scale images down to {seen.max_pixels:,} pixels, as the run did: its processor cannot."
+    if seen.keep_images is not None:
+        yield f"Outside vlm_rl, keep only the first prompt's images and the latest {seen.keep_images}, as the run did."
     if seen.family not in (None, PLAIN):
         yield f"The run's input was laid out by model.family={seen.family}, which only vlm_rl reads."
 

@@ -9,13 +9,14 @@ from vlm_rl.settings import ModelSettings, VideoSettings
 
 @dataclass(frozen=True, slots=True)
 class ModelInput:
-    """Each field is the `model` key of that name."""
+    """Each field is the `model` key of that name, except for `sampling.keep_images`."""
 
     family: str | None = None
     min_pixels: int | None = None
     max_pixels: int | None = None
     video: VideoSettings = field(default_factory=VideoSettings)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    keep_images: int | None = None
 
     @classmethod
     def of(cls, settings: ModelSettings) -> "ModelInput":
@@ -29,14 +30,16 @@ class ModelInput:
         return cls(**own)
 
     def put_in(self, settings: ModelSettings) -> ModelSettings:
-        return replace(settings, **{one.name: getattr(self, one.name) for one in fields(self)})
+        own = [one.name for one in fields(self) if hasattr(settings, one.name)]
+        return replace(settings, **{name: getattr(self, name) for name in own})
 
     def by_key(self) -> dict[str, Any]:
         """Return the values that are set, by config key, such as `model.video.fps`."""
         items: dict[str, Any] = {}
         for name, value in asdict(self).items():
             inner = {f"{name}.{key}": value[key] for key in value} if isinstance(value, dict) else {name: value}
-            items |= {f"model.{key}": one for key, one in inner.items() if one is not None}
+            section = "sampling" if name == "keep_images" else "model"
+            items |= {f"{section}.{key}": one for key, one in inner.items() if one is not None}
         return items
 
     def over(self, stored: "ModelInput") -> "ModelInput":
@@ -48,6 +51,7 @@ class ModelInput:
             self.max_pixels or stored.max_pixels,
             replace(stored.video, **{key: value for key, value in asdict(self.video).items() if value}),
             {name: value for name, value in arguments.items() if value is not None},
+            stored.keep_images if self.keep_images is None else self.keep_images,
         )
 
     def only(self, keys: Collection[str]) -> "ModelInput":

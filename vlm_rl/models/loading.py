@@ -93,13 +93,22 @@ class ModelLoader:
         continues = self.dtype != "float32" and bool(settings.lora.rank and (self.adapter or self._start.lora.rank))
         self.source = ModelSource(base, revision, settings.lora, self.dtype, chosen, continues, self._start.saw_video)
         self.trained_input = trained
-        if trained and chosen != trained:
-            then, now = trained.by_key(), chosen.by_key()
-            for name in (name for name in then | now if then.get(name) != now.get(name)):
-                log.warning(f"{settings.path} was trained with {name}={then.get(name)}, not {now.get(name)}")
+        self._warn_of_change(trained or chosen, chosen)
+        self.family.trained_keep_images = chosen.keep_images
         self.family.limit_pixels(chosen.min_pixels, chosen.max_pixels)
         self.update = Update()  # `load_model` fills it in
         self._resumes = self._for_server = False
+
+    def record_window(self, keep_images: int | None) -> None:
+        """Put the job's `sampling.keep_images` in `source`, which checkpoints and evaluations store."""
+        chosen = replace(self.source.input, keep_images=self.family.image_window(keep_images))
+        self._warn_of_change(self.source.input, chosen)
+        self.source = replace(self.source, input=chosen)
+
+    def _warn_of_change(self, before: ModelInput, chosen: ModelInput) -> None:
+        then, now = before.by_key(), chosen.by_key()
+        for name in (name for name in then | now if self.trained_input and then.get(name) != now.get(name)):
+            log.warning(f"{self.settings.path} was trained with {name}={then.get(name)}, not {now.get(name)}")
 
     def start_run(self, resumed: Path | None, has_video: bool) -> ModelSource:
         """Return what the run's checkpoints store. A resumed run treats its starting adapter as it did before."""

@@ -193,8 +193,11 @@ def pack_episodes(
     for bundle in bundles:
         tree.add(bundle.prompt)  # so that its replies share it, however short it is
         for episode in bundle.episodes:
-            for tokens, sampled in episode.transcripts(bundle.prompt):
-                ends.append((tree.add(tokens.without_last(PromptSize(1))), sampled))  # the last token is only a target
+            for number, (tokens, sampled) in enumerate(episode.transcripts(bundle.prompt)):
+                # A later context forks from the one before it anyway, so all that they have in common is shared.
+                shares_all = number > 0 and not family.recurrent_layers
+                inputs = tokens.without_last(PromptSize(1))  # the last token is only a target
+                ends.append((tree.add(inputs, shares_all), sampled))
     if padding := -tree.size % multiple_of:
         tree.add_apart(Prompt((family.end_of_turn_id,) * padding))
     packed = pack(tree, family, device)

@@ -82,14 +82,14 @@ class PrefixTree:
         self.root = Node(Symbols.of(Prompt(), placeholder_ids))
         self.size = 0  # in tokens
 
-    def add(self, prompt: Prompt) -> Node:
-        """Returns the node that ends with the prompt's last token."""
+    def add(self, prompt: Prompt, shares_all: bool = False) -> Node:
+        """Returns the node that ends with the prompt's last token. `shares_all` forks even after a few tokens."""
         tokens, node, done = Symbols.of(prompt, self._placeholder_ids), self.root, 0
         while left := len(tokens) - done:
             best, longest = None, 0
             for child in node.children:
                 shared = child.tokens.shared_length(tokens, done)
-                if shared > longest and (shared == left or child.tokens.is_worth_sharing(shared)):
+                if shared > longest and (shares_all or shared == left or child.tokens.is_worth_sharing(shared)):
                     best, longest = child, shared
             if best is None:
                 node.children.append(Node(tokens[done:], node))

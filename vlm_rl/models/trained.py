@@ -11,10 +11,10 @@ import yaml
 
 from vlm_rl.errors import UserError
 from vlm_rl.models.inputs import ModelInput
-from vlm_rl.settings import LoraSettings, ModelSettings
+from vlm_rl.settings import LoraSettings, Settings
 from vlm_rl.utils.disk import checksum
 
-FORMAT_VERSION = 3  # 2: the tensors may lie in several files. 3: the family, video limits and template arguments
+FORMAT_VERSION = 3  # 2: the tensors may lie in several files. 3: all of `ModelInput`
 BEST = "best"  # in a run's checkpoints/: a link to the step with the best validation reward
 DESCRIPTION_FILE = "model.json"
 EXPORT_FILE, EXPORT_FORMAT_VERSION = "vlm_rl_export.json", 1
@@ -75,14 +75,17 @@ class ExportRecord:
         return cls(fields["input"] and ModelInput.from_json(fields["input"]), fields["needs_float32"])
 
 
-def with_command_line(settings: ModelSettings, typed: Collection[str]) -> ModelSettings:
+def with_command_line(settings: Settings, typed: Collection[str]) -> Settings:
     """`typed` holds the keys from the command line. A trained model named there overrides the config files."""
+    model, sampling = settings.model, settings.sampling
     if "model.max_pixels" in typed:  # even if to null
-        settings = replace(settings, default_max_pixels={})
-    is_trained = find_checkpoint(settings.path) or (Path(settings.path).expanduser() / EXPORT_FILE).is_file()
-    if "model.path" not in typed or not is_trained:
-        return settings
-    return ModelInput.of(settings).only(typed).put_in(settings)
+        model = replace(model, default_max_pixels={})
+    is_trained = find_checkpoint(model.path) or (Path(model.path).expanduser() / EXPORT_FILE).is_file()
+    if "model.path" in typed and is_trained:
+        model = ModelInput.of(model).only(typed).put_in(model)
+        if not {"sampling", "sampling.keep_images"} & set(typed):
+            sampling = replace(sampling, keep_images=None)
+    return replace(settings, model=model, sampling=sampling)
 
 
 def write_versioned_json(path: Path, fields: Mapping[str, Any], version: int) -> None:

@@ -179,8 +179,11 @@ def _episode(row: Record) -> Record:
     info = {key: value for key, value in json.loads(row["info"]).items() if not key.startswith("reward/")}
     # Before format 3 there is only the episode's mean, which says nothing of one turn among several.
     of_turns = row.get("turn_advantages") or [row["advantage"] if len(turns) == 1 else None] * len(turns)
-    for turn, advantage in zip(turns, of_turns, strict=True):
+    for turn, advantage, shown in zip(turns, of_turns, row["turn_observations"], strict=True):
         turn["advantage"] = advantage
+        # After an image has left the context, a turn's digests begin with the earlier images that followed it.
+        if (count := (shown or "").count("<image>")) and "<video>" not in shown:
+            turn["images"] = turn["images"][-count:]
     drawing, error = info.pop(DRAWING, None), info.pop("error", None)
     return {
         **({"drawing": drawing} if isinstance(drawing, dict) else {}),

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vlm_rl.envs.history import RepeatedHistory
 from vlm_rl.errors import BadRow
 from vlm_rl.models.context import Context
 from vlm_rl.models.families.base import ModelFamily
@@ -33,7 +34,7 @@ class Conversation:
         self.episode = Episode()
         self._family, self._sampling, self._times_asked = family, sampling, Counter[int]()
         self._context, self._messages, self._seed = context, messages, seed
-        self._image_sizes = tuple(map(family.seen_size, (context.prompt + context.history).images))
+        self._repeats = RepeatedHistory()
 
     @classmethod
     def of_group(
@@ -44,7 +45,8 @@ class Conversation:
         seed: int,
     ) -> list["Conversation"]:
         """`openings` has each episode's messages and their tokens. If they are all alike, no turn records them."""
-        contexts = Context.of_group(family, [prompt for _, prompt in openings])
+        window = family.image_window(sampling.keep_images)
+        contexts = Context.of_group(family, [prompt for _, prompt in openings], window)
         are_alike = not any(context.observation for context in contexts)
         recorded = [with_messages(messages, () if are_alike else messages) for messages, _ in openings]
         return [
@@ -67,7 +69,8 @@ class Conversation:
         asked, length = self._asked, min(self._sampling.max_new_tokens, self.room)
         warn_if_overruled(asked, self._sampling)
         length = min(length, asked.max_tokens or length)
-        return self.prompt, SampleRequest(self._next_seed(), length, self._context.history, stop=asked.stop)
+        history, unstable = self._context.history, self._context.unstable_tokens
+        return self.prompt, SampleRequest(self._next_seed(), length, history, stop=asked.stop, unstable_tokens=unstable)
 
     @property
     def _asked(self) -> WholeContext:
@@ -94,7 +97,7 @@ class Conversation:
         is_cut = len(said) == len(token_ids) and not stops.ends(token_ids)
         at_own_limit = is_cut and len(token_ids) == self._asked.max_tokens
         text, truncated = self._family.chat.reply_text(said), is_cut and not at_own_limit
-        return Reply(text, token_ids, truncated, self._image_sizes, len(self._context), at_own_limit)
+        return Reply(text, token_ids, truncated, self._context.image_sizes, len(self._context), at_own_limit)
 
     def record(self, reply: Reply, logprobs: tuple[float, ...], transition: Transition) -> None:
         context, messages = self._context, self._messages
@@ -106,13 +109,12 @@ class Conversation:
     def observe(self, messages: Observation) -> StopReason | None:
         """Go on to the next turn, or say why the episode cannot."""
         episode, context = self.episode, self._context
+        self._repeats.refuse(episode.turns[-1].reply.text, messages)
         try:
             context.advance(episode.turns[-1].reply, messages)
         except BadRow as error:
             episode.turns[-1] = replace(episode.turns[-1], reward=None, info={"error": str(error)})
             return "error"
-        kept = self._image_sizes[: len(self._image_sizes) - context.dropped.images]
         self._messages = messages
-        self._image_sizes = kept + tuple(map(self._family.seen_size, context.observation.images))
         # An observation enters whole or not at all, so no image is ever parted from its tokens.
         return "context" if self.room < 1 else None

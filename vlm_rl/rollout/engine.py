@@ -19,6 +19,7 @@ class SampleRequest:
     max_new_tokens: int
     history: Prompt = field(default_factory=Prompt)  # its own earlier turns
     stop: tuple[str, ...] = ()  # strings that end it, beside `sampling.stop`
+    unstable_tokens: int | None = None  # how many of the last tokens a later turn is expected to replace
 
 
 @dataclass(frozen=True, slots=True)

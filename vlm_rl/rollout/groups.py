@@ -146,6 +146,7 @@ class Rollout:
             episode.policy_version = self.policy_version
         weights, are_alike = self._envs[task.env].rewards.weights, prompts.count(prompts[0]) == len(prompts)
         group = Group(task, conversations[0].prompt, episodes, text_of(messages), messages * are_alike, weights)
+        group.keep_images = self._family.image_window(self._sampling.keep_images)
         return group, list(zip(opened, conversations, strict=True))
 
     def _rendered(self, opened: Opened) -> tuple[Opened, Prompt]:

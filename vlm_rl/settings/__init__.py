@@ -90,9 +90,12 @@ class SamplingSettings:
     top_k: NonNegativeInt = 0  # sample from this many of the likeliest tokens; 0 is off
     max_new_tokens: PositiveInt = 128  # in one turn; algorithm.on_truncation says what a longer reply earns
     max_turns: PositiveInt = 8  # in one episode
-    # prompt, replies and observations; one that does not fit ends the episode. None: the model's context
+    # of a turn's context and reply; an observation that does not fit ends the episode. None: the model's context
     max_episode_tokens: Annotated[int, Field(ge=2)] | None = None
     stop: list[str] = field(default_factory=list)  # a turn also ends with the token that completes one of these
+    # a turn's context holds the opening prompt's images and the latest N others; -1: all. None: the checkpoint's, or
+    # else all
+    keep_images: CountOrAll | None = None
 
     def episode_limit(self, context_length: int) -> int:
         """The most tokens that an episode may have, for a model with that context length."""

@@ -1,7 +1,6 @@
 """The newer families and video, on two real ranks against one process, over two turns."""
 
 from dataclasses import replace
-from unittest.mock import patch
 
 import pyarrow.parquet as pq
 import pytest
@@ -9,9 +8,9 @@ import pytest
 from tests.backends.fsdp.test_fsdp import weight_change
 from tests.helpers import Jobs, colour_overrides, read_metrics, relative_error
 from tests.multimodal import write_rows
+from tests.screens import ended_replies
 from vlm_rl.config import compose
 from vlm_rl.job.launch import launch
-from vlm_rl.rollout.conversation import Conversation
 
 VISION, LORA = "model.freeze_vision=false", "model.lora.rank=2"
 CASES = {  # whether its rows have video, and its overrides
@@ -25,11 +24,8 @@ CASES = {  # whether its rows have video, and its overrides
 
 
 class WithEndedReplies(Jobs):
-    """A random model never ends its turn, so a reply that reaches its limit counts as ended."""
-
     def __call__(self, settings):
-        reply = Conversation.reply
-        with patch.object(Conversation, "reply", lambda *given: replace(reply(*given), truncated=False)):
+        with ended_replies():
             super().__call__(settings)
 
 

@@ -4,13 +4,17 @@ import base64
 import io
 import json
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import httpx
 import pytest
+import torch
 
 from tests.helpers import ask, load_policy, noise
+from tests.models.test_parity import assert_gradients_match, bundles_of, gradients_of, objective
 from tests.multimodal import write_rows
+from tests.reference import Reference
 from tests.rollout.server.servers import (
     KEY,
     largest_gap,
@@ -20,6 +24,7 @@ from tests.rollout.server.servers import (
     train_mixed,
     wait_for,
 )
+from tests.screens import expected_scores, play, sampled_logprobs
 from vlm_rl.config import compose
 from vlm_rl.errors import UserError
 from vlm_rl.export import export
@@ -164,3 +169,16 @@ def test_plain_vllm_serves_an_export_and_can_be_attached_to(python, tiny, tmp_pa
         assert largest_gap(train_mixed(model, tmp_path / "attached", *attach, f"data.train={data}")) < 1e-3
     finally:
         process.stop()
+
+
+def test_a_window_of_images_gives_plain_transformers_logprobs_and_gradients(tiny, served, tmp_path):
+    policy, engine = opened(tiny("qwen3_vl"), tmp_path, *served("qwen3_vl"))
+    with closing(engine):
+        engine.sync_weights()
+        groups = play(policy.family, engine)
+    logprobs, entropy = expected_scores(reference := Reference(tiny("qwen3_vl")), groups)
+    torch.testing.assert_close(sampled_logprobs(groups), logprobs.detach(), atol=1e-3, rtol=0)
+    scores = policy(bundles_of(groups), 1.0)
+    objective(scores.logprobs, scores.entropy).backward()
+    objective(logprobs, entropy).backward()
+    assert_gradients_match(gradients_of(policy), reference)

@@ -68,7 +68,7 @@ def _batches(job: Job) -> list[_Batch]:
 def _batch(job: Job, prompts: int, samples: int) -> _Batch:
     episode, family, settings = job.episode, job.family, job.settings
     if not isinstance(family, FastFamily):  # one episode at a time
-        images = episode.prompt_images + episode.observation_images
+        images = episode.prompt_images + episode.branch_images
         return _Batch(0, job.episode_key_bytes + _prefill(job, episode.prompt + episode.branch, images))
     max_bytes = cache_bytes(job.settings.rollout, job.gpu_bytes)
     cache = _grown_cache(family, job.dtype, max_bytes, 0)
@@ -85,7 +85,7 @@ def _batch(job: Job, prompts: int, samples: int) -> _Batch:
     prefill = _prefill(job, at_once * episode.prompt, at_once * episode.prompt_images)
     if episode.observations:  # a history that has lost its pages is computed again, whole
         tokens = min(running * samples * episode.branch, max(most, episode.branch))
-        prefill = max(prefill, _prefill(job, tokens, tokens * episode.observation_images / episode.branch))
+        prefill = max(prefill, _prefill(job, tokens, tokens * episode.branch_images / episode.branch))
     # Choosing a token holds the logits, the log-probs, the probabilities and their sums. Top-p also sorts them.
     logits = 4 * running * samples * len(job.model.head) * (9 if settings.sampling.top_p < 1 else 4)
     decoding = logits + 2 * running * samples * family.state_bytes

@@ -43,7 +43,8 @@ def _pack(job: Job, replies: int, is_full: bool) -> _Pack:
     """Pack as many groups as fit, or a part of one. With `is_full`, shorter groups fill the remaining space."""
     episode, backend, algorithm = job.episode, job.settings.backend, job.settings.algorithm
     copies = 1 + sum(view.gradient for view in algorithm.all_views.values())
-    room, branch = backend.max_tokens_per_pack / copies, replies + episode.observations
+    room, branch = backend.max_tokens_per_pack / copies, replies + episode.observations + episode.repeated
+    context = episode.prompt + replies + episode.observations - episode.left_images
     episodes = min(algorithm.group_size, max((room - episode.prompt) // branch, 1))
     groups = min(
         job.own_groups * backend.tensor_parallel * backend.pipeline_parallel,
@@ -52,10 +53,13 @@ def _pack(job: Job, replies: int, is_full: bool) -> _Pack:
     fitting = max(room / (episode.prompt + episodes * branch), 1)
     parts = copies * min(groups * algorithm.group_size / episodes, fitting if is_full else math.floor(fitting))
     prompts = 1 if isinstance(job.family, FastFamily) else episodes
+    if not isinstance(job.family, FastFamily):  # each context is a row of its own
+        branch = context + episode.earlier_contexts - episode.prompt
     return _Pack(
         tokens=parts * (prompts * episode.prompt + episodes * branch),
-        keys=parts * (episode.prompt + episodes * (episode.prompt + branch)),
-        images=parts * (prompts * episode.prompt_images + episodes * episode.observation_images),
+        keys=parts * (episode.prompt + episodes * (context + episode.earlier_contexts)),
+        images=parts
+        * (prompts * episode.prompt_images + episodes * (episode.observation_images + episode.repeated_images)),
         replies=parts * episodes * replies,
     )
 

@@ -96,6 +96,7 @@ def with_digests(prompt: Prompt) -> Prompt:
 class ModelFamily(ABC):
     image_processor_class: ClassVar[Any] = None  # None: the folder's own, in its PIL version
     video_marker: str | None = None  # what the template writes for a video. None: the family reads none
+    trained_keep_images: int | None = None  # the `sampling.keep_images` that its checkpoint stores
 
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
@@ -126,7 +127,7 @@ class ModelFamily(ABC):
 
     def render_next(self, last_token: int, messages: Observation) -> Prompt:
         """What follows a reply. History is appended to, never tokenised again."""
-        prompt = with_digests(self._tokens(messages, opening=False))
+        prompt = with_digests(self.lay_out_next(messages))
         return replace(prompt, token_ids=prompt.token_ids[1:]) if prompt.token_ids[0] == last_token else prompt
 
     def render_reply(self, text: str) -> tuple[int, ...]:
@@ -135,6 +136,15 @@ class ModelFamily(ABC):
     def lay_out_prompt(self, messages: Observation) -> Prompt:
         """`render(messages)` before `with_digests`. On the fast path it reads no pixel."""
         return self._tokens(messages, opening=True)
+
+    def lay_out_next(self, messages: Observation) -> Prompt:
+        """As `lay_out_prompt`, of all that lies between two replies."""
+        return self._tokens(messages, opening=False)
+
+    def image_window(self, keep_images: int | None) -> int | None:
+        """What `sampling.keep_images` comes to for this model. None keeps every image."""
+        chosen = self.trained_keep_images if keep_images is None else keep_images
+        return None if chosen == -1 else chosen
 
     def seen_size(self, image: PromptImage) -> tuple[int, int]:
         """Its width and height in pixels, as the model is given it."""

@@ -15,7 +15,7 @@ from vlm_rl.models.policy import FastPolicy
 from vlm_rl.models.prefix_tree import Node, PrefixTree, Symbols
 from vlm_rl.rollout.embedded.kv_cache import Cached, PagedCache
 from vlm_rl.rollout.engine import Request
-from vlm_rl.types import Prompt, PromptSize
+from vlm_rl.types import Prompt
 from vlm_rl.utils.batching import runs_that_fit
 
 _PACK_TOKENS = {"cpu": 1024, "cuda": 16384}
@@ -30,6 +30,7 @@ class Piece:
     cached: Cached
     context: Cached | None = None
     hidden: Tensor | None = None  # what predicts the next token
+    unstable_tokens: int | None = None  # as in its `SampleRequest`
 
     @property
     def keys(self) -> int:
@@ -62,7 +63,10 @@ class Prefill:
             start = Cached([], 0, prompt.cached.next_position, prompt.cached.states)
             sources = [past[sample.history] or Piece(sample.history, start) for sample in request.samples]
             histories.append(
-                [Piece(one.tokens, cache.share(one.cached), prompt.cached, prompt.hidden) for one in sources]
+                [
+                    Piece(one.tokens, cache.share(one.cached), prompt.cached, prompt.hidden, sample.unstable_tokens)
+                    for one, sample in zip(sources, request.samples, strict=True)
+                ]
             )
             for piece in filter(None, past.values()):
                 cache.release(piece.cached)
@@ -102,14 +106,22 @@ class Prefill:
         return best, Piece(tokens[longest:].prompt, self._cache.share(cached))
 
     def _compute_histories(self, pieces: Sequence[Piece]) -> None:
-        chat = self._family.chat
-        if self._family.recurrent_layers and chat.may_rewrite:  # the next turn may begin from a state before the end
-            stable = [replace(one, tokens=one.tokens.without_last(PromptSize(chat.unstable_tokens))) for one in pieces]
-            self._compute_trees(stable)
-            for piece, done in zip(pieces, stable, strict=True):
+        if self._family.recurrent_layers:  # the next turn may begin from a state before the end
+            stable = {one: part for one in pieces if (part := self._stable_part(one))}
+            self._compute_trees(list(stable.values()))
+            for piece, done in stable.items():
                 piece.tokens, piece.hidden = piece.tokens.after(done.tokens), done.hidden
                 piece.cached = replace(done.cached, earlier=replace(done.cached, pages=[], earlier=None))
         self._compute_trees(pieces)
+
+    def _stable_part(self, piece: Piece) -> Piece | None:
+        """What the next turn is expected to keep of it. None if that is all, or ends before the piece begins."""
+        chat = self._family.chat
+        unstable = piece.unstable_tokens or (chat.unstable_tokens if chat.may_rewrite else None)
+        if unstable is None or unstable > len(piece.tokens):
+            return None
+        tokens = Symbols.of(piece.tokens, self._family.placeholder_ids)
+        return replace(piece, tokens=tokens[: tokens.shared_length(tokens, stop=len(tokens) - unstable)].prompt)
 
     def _compute_trees(self, pieces: Sequence[Piece]) -> None:
         """Pieces that continue the same tokens make a prefix tree, which is computed one depth at a time."""
