@@ -1,4 +1,4 @@
-"""Writes the list of config keys in docs/keys.md, from the schema: python -m tests.docs.keys"""
+"""Writes the list of config keys in docs/keys.md, and verl's in docs/migrating.md: python -m tests.docs.keys"""
 
 import ast
 import inspect
@@ -12,12 +12,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, get_args
 
+from vlm_rl.config import verl_keys
 from vlm_rl.settings import Settings
 from vlm_rl.settings.algorithm import ViewSettings
 from vlm_rl.settings.curriculum import StageSettings
 from vlm_rl.settings.fields import choices_text, range_text
 
 PAGE = Path(__file__).parents[2] / "docs" / "keys.md"
+MIGRATING = PAGE.with_name("migrating.md")
 MARK = "<!-- The rest is written from vlm_rl/settings/ by `python -m tests.docs.keys`. -->\n"
 
 _ENTRIES = {"algorithm.views": ("NAME", ViewSettings), "curriculum.stages": ("N", StageSettings)}
@@ -80,6 +82,19 @@ def current_page() -> str:
     return written + MARK + "\n".join(lines) + "\n"
 
 
+def current_migrating_page() -> str:
+    """The page, with a row of its table of verl's keys for each of ours."""
+    rows = ["| verl | vlm_rl |", "|---|---|"]
+    for ours in dict.fromkeys(key.ours for key in verl_keys.KEYS.values()):
+        theirs = {name: key for name, key in verl_keys.KEYS.items() if key.ours == ours}
+        star = "" if all(key.is_copied for key in theirs.values()) else r" \*"
+        rows.append(f"| {', '.join(f'`{name}`' for name in theirs)} | `{ours}`{star} |")
+    table = r"(?m)^\| verl \| vlm_rl \|\n(\|.*\n)*"
+    page, count = re.subn(table, lambda _: "\n".join(rows) + "\n", MIGRATING.read_text(encoding="utf-8"))
+    assert count == 1, f"{MIGRATING} has lost the table's first line"
+    return page
+
+
 def _takes(annotation: Any) -> str:
     members = get_args(annotation)
     kind = members[0] if type(None) in members else annotation
@@ -95,4 +110,5 @@ def _as_typed(value: Any) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(current_page(), encoding="utf-8")
-    print(f"Wrote {PAGE}")
+    MIGRATING.write_text(current_migrating_page(), encoding="utf-8")
+    print(f"Wrote {PAGE} and {MIGRATING}")

@@ -42,6 +42,7 @@ ONLY_PARSED = {
     "six jobs, and a smaller sweep runs": r"output_dir=sweep",
     "minutes": r"vlm_rl\.bench",
     "tests/config/test_recipes.py trains each recipe": r"^vlm_rl.main \+recipe=\w+$",
+    "tests/from_verl/ converts scripts of its own": r"^vlm_rl.from_verl",
     "tests/envs/ plays these": r"my_task.py:(brevity|compute_score)",
 }
 BLOCKS = {
@@ -244,6 +245,7 @@ def test_any_other_command_is_understood(words, monkeypatch):
         assert parser.parse_known_args(arguments)[1] == []
         raise Parsed
 
-    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+    for method in ("parse_args", "parse_intermixed_args"):
+        monkeypatch.setattr(argparse.ArgumentParser, method, parse_and_stop)
     with pytest.raises(Parsed):
         python_m(*words)

@@ -62,6 +62,7 @@ def test_documented_keys_exist(page):
 
 def test_the_list_of_keys_is_current():
     assert PAGES["keys"] == keys.current_page(), "run: python -m tests.docs.keys"
+    assert PAGES["migrating"] == keys.current_migrating_page(), "run: python -m tests.docs.keys"
 
 
 def test_every_key_has_a_meaning():

@@ -9,7 +9,7 @@ import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import asdict
 from functools import cache
@@ -30,6 +30,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from vlm_rl.config import verl_keys
 from vlm_rl.config.catalog import find_recipes, help_text
 from vlm_rl.config.choices import Choices, choices_in, choices_in_files, with_choices
 from vlm_rl.config.stored import hide_secrets_in
@@ -92,12 +93,20 @@ def run_command(command: Callable[[Settings], Any], about: str, writes_folder: b
         hydra.main(_CONF, "config", version_base="1.3")(job)()
 
 
-def compose(overrides: Sequence[str]) -> Settings:
-    """The settings of a command line, for use from Python."""
+def compose(overrides: Sequence[str], config_dir: str | None = None) -> Settings:
+    """The settings of a command line, for use from Python. `config_dir` holds further recipes."""
     with _explained_errors():
-        _register()
+        _register(config_dir)
         with hydra.initialize_config_dir(_CONF, version_base="1.3"):
             return _as_chosen(to_settings(hydra.compose("config", list(overrides))), overrides, Choices(frozenset()))
+
+
+def parse_value(text: str) -> Any:
+    """What Hydra makes of the text after an override's equals sign."""
+    with suppress(HydraException):
+        if not (override := OverridesParser.create().parse_override(f"key={text}")).is_sweep_override():
+            return override.value()
+    raise UserError("Hydra cannot read this as one value: quote it, or put a list in brackets")
 
 
 def to_settings(config: DictConfig) -> Settings:
@@ -105,6 +114,8 @@ def to_settings(config: DictConfig) -> Settings:
     values.pop("hydra", None)
     if isinstance(values.get("recipe"), dict):
         raise UserError("a recipe in a folder named recipe/ must start with the line: # @package _global_")
+    if theirs := [key for key in leaves(values) if key.startswith(verl_keys.PREFIX)]:
+        raise UserError(verl_keys.hint(theirs[0]))
     if isinstance(envs := values.get("eval", {}).get("envs"), dict):
         envs |= {name: _env_option(name, env) for name, env in envs.items() if isinstance(env, str)}
     with _explained_errors():
@@ -247,6 +258,10 @@ def _register(config_dir: str | None = None, writes_folder: bool = False) -> Non
     OmegaConf.register_new_resolver("warm_start", lambda steps, total: min(steps, total * 3 // 5), replace=True)
     # A per-token discount would erase the reward of a long reply.
     OmegaConf.register_new_resolver("discount", lambda value, tokens: value if tokens <= 256 else 1.0, replace=True)
+    # The embedded engine refuses a server's keys, and a recipe should also run with `rollout=embedded`.
+    OmegaConf.register_new_resolver(
+        "if_server", lambda engine, value, other: other if engine == "embedded" else value, replace=True
+    )
     store.store("command", {} if writes_folder else {"hydra": {"run": {"dir": "."}}}, package="_global_")
 
 
@@ -259,7 +274,10 @@ def _unknown_key(key: str) -> str:
         return f"{key} is added with a plus sign: +{key}=..."
     known = [name for name, _ in dotted_items(asdict(Settings()))]
     leaf = key.rpartition(".")[2]
-    close = [other for other in known if other.endswith(f".{leaf}")] or difflib.get_close_matches(key, known, n=1)
+    close = [other for other in known if other.endswith(f".{leaf}")]
+    if (verls := verl_keys.hint(key)) and (key != leaf or not close):
+        return verls
+    close = close or difflib.get_close_matches(key, known, n=1)
     return f"{key} is not a config key. " + (f"Did you mean {close[0]}?" if close else "--cfg job shows them all.")
 
 
