@@ -228,6 +228,8 @@ def has_no_effect(key: str) -> bool:
 
 def hint(typed: str) -> str | None:
     """What to say if this unknown key is verl's, whole or by its last parts."""
+    if typed.startswith(("hydra.", "model.lora.")):  # we have these sections too, so it is more likely a typo
+        return None
     key = short_name(typed)
     if name := key if key in KEYS else next((name for name in KEYS if name.endswith(f".{key}")), None):
         ours = KEYS[name].ours
