@@ -114,7 +114,7 @@ def _leave_out_training_rows(settings: Settings, tasks: Tasks, sets: Sequence[Da
     if loader.checkpoint:
         leave_out_rows_of(Path(origin_of(loader.checkpoint)), sets, settings, tasks)
     elif is_trained and settings.data.train and choices_of(settings).covers("data.train"):
-        train = Dataset(settings.data.train, settings.data, "data.train", tasks.videos)
+        train = Dataset(settings.data.train, settings.data, "data.train", tasks.videos, tasks.needs_prompts)
         tasks.find_training_rows(sets, train, range(len(train)))
 
 

@@ -1,4 +1,4 @@
-# Your own agent program, which calls an OpenAI-compatible endpoint. See docs/envs.md.
+# Your own agent program, which calls an OpenAI-compatible endpoint. See docs/agents.md.
 defaults:
   - /data@default_data: starts
   - _self_
@@ -6,6 +6,5 @@ _target_: vlm_rl.envs.agent.AgentEnv
 program: null  # FILE.py:FUNCTION, called as function(task, endpoint) once for each episode
 expert: null  # FILE.py:FUNCTION from a task to the ideal reply to each request, for a warm start
 concurrency: 64  # programs that run at once on a rank
-call_timeout: 600  # seconds that a program may take before its next request, or before it returns
 max_request_mb: 64  # the largest body of a request
 rewards: {}  # for a program that returns an answer: +env.rewards.NAME._target_=FILE.py:FUNCTION

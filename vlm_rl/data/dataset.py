@@ -29,12 +29,19 @@ HASHED_WHOLE_BYTES = 2**30  # a larger set's embedded images would take too long
 class Dataset:
     """`source` is a path, folder, glob, URL, hub id or synthetic dataset, or a list. `key` names it in messages."""
 
-    def __init__(self, source: Any, settings: DataSettings, key: str, videos: VideoReader | None = None) -> None:
+    def __init__(
+        self,
+        source: Any,
+        settings: DataSettings,
+        key: str,
+        videos: VideoReader | None = None,
+        needs_prompt: bool = True,
+    ) -> None:
         sources = list(source) if isinstance(source, Sequence) and not isinstance(source, str) else [source]
         if not sources or not all(isinstance(one, str | os.PathLike) and one for one in sources):
             raise UserError(f"{key} is {source!r}: set it to a data file, a folder, a glob, a hub id or a list of them")
         sources = [os.fspath(one) for one in sources]
-        self.key = key
+        self.key, self._needs_prompt = key, needs_prompt
         self.name = ", ".join(sources)
         self.synthetic = any(one.startswith(SYNTHETIC_SCHEME) for one in sources)
         self._settings, self._videos = settings, videos or VideoReader()
@@ -162,7 +169,9 @@ class Dataset:
             first = {} if is_verls else file.row(0)
         where = f"{self.key}: {file.name}"
         classes = class_names(file.schema)
-        return Layout(file.column_names(), first, self._settings, self._template, where, classes, values)
+        return Layout(
+            file.column_names(), first, self._settings, self._template, where, classes, values, self._needs_prompt
+        )
 
     def _check_images(self) -> None:
         """Media that would go unseen are looked for in every row: a sample could miss them."""

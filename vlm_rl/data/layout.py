@@ -50,13 +50,15 @@ class Layout:
         where: str,
         class_names: Mapping[str, Sequence[str]],
         values: Callable[[str], Iterable[Any]],
+        needs_prompt: bool = True,
     ) -> None:
         self._settings, self._template, self._where, self._names = settings, template, where, names
         self.columns = [name for name in names if "." not in name or name in first]
         self.columns = [name for name in self.columns if name not in settings.ignore_columns]
         usual: Sequence[str] = ["prompt"] if "prompt" in self.columns else _PROMPTS
         self.prompt = self._choose("prompt_key", "the prompt", usual)
-        if not self.prompt and (not template or "content" in template.variables):
+        self._has_prompt = bool(self.prompt or template)
+        if not self.prompt and ("content" in template.variables if template else needs_prompt):
             raise self._missing("prompt_key", "prompt", ", or convert the file with vlm_rl.data_prep.table")
         self._is_verls = "reward_model" in self.columns or (
             self.prompt == "prompt" and not {"data_source", "extra_info"}.isdisjoint(self.columns)
@@ -93,7 +95,8 @@ class Layout:
         media = f"images: {self.image or 'no column'}" + f"; videos: {self.video}" * bool(self.video)
         options = f"; options: {', '.join(self._options)}" * bool(self._options)
         notes = f"; not shown to the model: {', '.join(self._notes):.300}" * bool(self._notes)
-        return f"prompt: {self.prompt or 'the template'}; {media}; label: {label}{options}{notes}"
+        prompt = self.prompt or ("the template" if self._has_prompt else "none")
+        return f"prompt: {prompt}; {media}; label: {label}{options}{notes}"
 
     def row(
         self, index: int, record: Mapping[str, Any], load: Callable[[Any], Image], load_video: Callable[[Any], Video]
@@ -117,7 +120,8 @@ class Layout:
             turns = [{"role": "system", "content": escape(system, bool(self.video))}, *others]
         fields["prompt"] = turns[-1]["content"] if is_text else turns
         videos = record.get(self.video) or [] if self.video else None
-        messages = build_messages(turns, record.get(self.image), load, videos, load_video)
+        is_empty = not (self._has_prompt or turns or record.get(self.image) or videos)  # an agent's row may be a seed
+        messages = () if is_empty else build_messages(turns, record.get(self.image), load, videos, load_video)
         return Row(index, messages, label, source_name(record.get("data_source")), extra_info, fields, system)
 
     def label(self, cell: Any, said: Any) -> Any:

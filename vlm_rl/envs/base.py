@@ -36,7 +36,7 @@ class BaseEnv:
     ends_at_turn_limit = False  # true if reaching sampling.max_turns is a normal end, and not a failure to answer
     is_per_episode = False  # true of an `EpisodeEnv`'s stand-in, which is run only through `for_episode`
     is_checked_by_reset = True  # false if the row check must not reset it, since that would begin an episode
-    shows_row_images = True  # false if the image control cannot rely on swapping the images of the row
+    shows_row = True  # false if the model need not see the row, which then needs no prompt
 
     def __init__(self, rewards: RewardsConfig | None = None) -> None:
         self.rewards = Rewards(rewards or {})

@@ -18,7 +18,7 @@ class EpisodeEnv:
     costly: ClassVar[bool] = False
     ends_at_turn_limit: ClassVar[bool] = False
     is_checked_by_reset: ClassVar[bool] = True
-    shows_row_images: ClassVar[bool] = True
+    shows_row: ClassVar[bool] = True
 
     def reset(self, task: Task) -> Any:
         """The first observation. A group's episodes get the same task, and share their prompt if they open alike."""

@@ -41,7 +41,7 @@ class PerEpisode(BaseEnv):
         self.kind, self.options = kind, options
         self.concurrency, self.call_timeout = kind.concurrency, kind.call_timeout
         self.costly, self.ends_at_turn_limit = kind.costly or self.rewards.costly, kind.ends_at_turn_limit
-        self.is_checked_by_reset, self.shows_row_images = kind.is_checked_by_reset, kind.shows_row_images
+        self.is_checked_by_reset, self.shows_row = kind.is_checked_by_reset, kind.shows_row
         self._once(None)  # so that a wrong option is named now
 
     def reset(self, task: Task) -> tuple[Any, Observation]:

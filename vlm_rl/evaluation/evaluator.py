@@ -282,7 +282,7 @@ class Evaluator:
 
     def _makes_its_images(self, task: Task) -> bool:
         env = self._envs[task.env]
-        return env.is_per_episode and not (task.row.images and env.shows_row_images)
+        return env.is_per_episode and not (task.row.images and env.shows_row)
 
     def _shown(self, group: Group) -> Shown:
         task = group.task

@@ -164,6 +164,7 @@ class Tasks:
         self._fingerprints: dict[Dataset, str] = {}  # taking one reads from every file
         self.training_rows: dict[str, list[int]] = {}  # in each validation set, by its key
         self.envs, self.routes = build_envs(settings.env if settings.algorithm.reads_rewards else _unpaid(settings.env))
+        self.needs_prompts = any(env.shows_row for env in self.envs.values())
         self._own_envs: dict[str, BaseEnv] = {}  # those of `eval.envs`
         self._own_routes: dict[str, list[Route]] = {}  # by the set's key
         for name, config in settings.eval.envs.items():
@@ -183,7 +184,7 @@ class Tasks:
         if not source:
             fix = ", or eval.num_episodes=0 to train without evaluation" if split == "val" else ""
             raise UserError(f"{key} is not set: give {key}=FILE.parquet{fix}, or choose a +recipe (--help lists them)")
-        dataset = Dataset(source, self._settings.data, key, self.videos)
+        dataset = Dataset(source, self._settings.data, key, self.videos, self.needs_prompts)
         router = Router(dataset, self.routes, allow_empty=split == "val")
         self._check_layout(dataset, router)
         self._prepare(dataset, router, split == "val")
@@ -197,7 +198,9 @@ class Tasks:
         for name, source in self._settings.data.val_sets.items():
             if not re.fullmatch(r"[\w-]+", name):
                 raise UserError(f"data.val_sets.{name}: its name goes into file names, so use letters, digits, _ and -")
-            sets[name] = dataset = Dataset(source, self._settings.data, f"data.val_sets.{name}", self.videos)
+            key = f"data.val_sets.{name}"
+            needs_prompt = any(self.all_envs[route.env].shows_row for route in self._own_routes.get(key, self.routes))
+            sets[name] = dataset = Dataset(source, self._settings.data, key, self.videos, needs_prompt)
             self._check_layout(dataset, router := Router(dataset, self.routes_of(dataset), allow_empty=True))
             if dataset.key in self._own_routes:
                 self._prepare(dataset, router, evaluation=True)

@@ -48,7 +48,7 @@ def _rows_trained_on(checkpoint: Path, settings: Settings, tasks: Tasks) -> tupl
         with suppress(UserError):
             # The questions are worded as this job words its own.
             own = replace(then, prompt_template=settings.data.prompt_template)
-            train = Dataset(source, own, "data.train", tasks.videos)
+            train = Dataset(source, own, "data.train", tasks.videos, tasks.needs_prompts)
             if train.fingerprint().startswith(fingerprint):
                 logged = len(train) > ALWAYS_COMPARED and _logged_rows(run)
                 return train, logged or range(len(train))

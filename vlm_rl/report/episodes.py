@@ -32,7 +32,7 @@ CardName = tuple[int | None, int]  # a step and a slot, or None and a held-out r
 _COLUMNS = [
     *("index", "env", "category", "prompt", "ground_truth", "image_digests", "reward", "reward_parts", "advantage"),
     *("info", "stop_reason", "scripted", "turn_observations", "turn_image_digests", "turn_replies", "turn_rewards"),
-    "turn_advantages",
+    *("turn_advantages", "turn_context_images"),
 ]
 
 
@@ -176,6 +176,8 @@ def _episode(row: Record) -> Record:
         {"shown": clip(shown or "", TEXT_LENGTH), "images": images, "reply": clip(reply, TEXT_LENGTH), "reward": reward}
         for shown, images, reply, reward in zip(*(row[name] for name in names), strict=True)
     ]
+    for turn, count in zip(turns, row.get("turn_context_images") or (), strict=False):  # before format 3 there is none
+        turn["context_images"] = count
     info = {key: value for key, value in json.loads(row["info"]).items() if not key.startswith("reward/")}
     # Before format 3 there is only the episode's mean, which says nothing of one turn among several.
     of_turns = row.get("turn_advantages") or [row["advantage"] if len(turns) == 1 else None] * len(turns)

@@ -1,6 +1,5 @@
 """The tokens of an episode that is under way: what to ask the engine for, and what to record."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,8 +7,8 @@ from vlm_rl.envs.history import RepeatedHistory
 from vlm_rl.errors import BadRow
 from vlm_rl.models.context import Context
 from vlm_rl.models.families.base import ModelFamily
+from vlm_rl.rollout.agent_turns import AgentTurns, warn_if_overruled
 from vlm_rl.rollout.engine import Completion, SampleRequest
-from vlm_rl.rollout.overruled import warn_if_overruled
 from vlm_rl.rollout.stops import StopStrings
 from vlm_rl.settings import SamplingSettings
 from vlm_rl.types import (
@@ -29,11 +28,20 @@ from vlm_rl.utils.seeds import derive_seed
 
 class Conversation:
     def __init__(
-        self, family: ModelFamily, sampling: SamplingSettings, context: Context, messages: Observation, seed: int
+        self,
+        family: ModelFamily,
+        sampling: SamplingSettings,
+        context: Context,
+        messages: Observation,
+        seed: int,
+        is_own: bool = True,
     ) -> None:
+        """The first turn records the opening `messages` only if they are its own, and not the group's."""
         self.episode = Episode()
-        self._family, self._sampling, self._times_asked = family, sampling, Counter[int]()
-        self._context, self._messages, self._seed = context, messages, seed
+        self._family, self._sampling = family, sampling
+        self._agent = AgentTurns(messages, seed)
+        self._context, self._messages, self._seed = context, messages if is_own else with_messages(messages, ()), seed
+        self._text = text_of(self._messages)
         self._repeats = RepeatedHistory()
 
     @classmethod
@@ -48,10 +56,9 @@ class Conversation:
         window = family.image_window(sampling.keep_images)
         contexts = Context.of_group(family, [prompt for _, prompt in openings], window)
         are_alike = not any(context.observation for context in contexts)
-        recorded = [with_messages(messages, () if are_alike else messages) for messages, _ in openings]
         return [
-            cls(family, sampling, context, messages, derive_seed(seed, sample))
-            for sample, (context, messages) in enumerate(zip(contexts, recorded, strict=True))
+            cls(family, sampling, context, messages, derive_seed(seed, sample), not are_alike)
+            for sample, (context, (messages, _)) in enumerate(zip(contexts, openings, strict=True))
         ]
 
     @property
@@ -66,25 +73,18 @@ class Conversation:
 
     def request(self) -> tuple[Prompt, SampleRequest]:
         """The arguments of `Stream.add` for the next reply."""
-        asked, length = self._asked, min(self._sampling.max_new_tokens, self.room)
-        warn_if_overruled(asked, self._sampling)
-        length = min(length, asked.max_tokens or length)
+        seed, asked = derive_seed(self._seed, len(self.episode.turns)), self._asked
+        if isinstance(self._messages, WholeContext):
+            seed = self._agent.next_seed(self.prompt + self._context.history)
+            warn_if_overruled(asked, self._sampling, self._family)
+        length = min(self._sampling.max_new_tokens, self.room, asked.max_tokens or self.room)
         history, unstable = self._context.history, self._context.unstable_tokens
-        return self.prompt, SampleRequest(self._next_seed(), length, history, stop=asked.stop, unstable_tokens=unstable)
+        return self.prompt, SampleRequest(seed, length, history, stop=asked.stop, unstable_tokens=unstable)
 
     @property
     def _asked(self) -> WholeContext:
         """The limits of the next reply, which only an agent's request has."""
         return self._messages if isinstance(self._messages, WholeContext) else WholeContext(())
-
-    def _next_seed(self) -> int:
-        if not isinstance(self._messages, WholeContext):
-            return derive_seed(self._seed, len(self.episode.turns))
-        # By content, since requests that are made at the same time arrive in any order.
-        whole = self.prompt + self._context.history
-        content = derive_seed(hash(whole.token_ids), *(image.digest for image in whole.images))
-        self._times_asked[content] += 1
-        return derive_seed(self._seed, content, self._times_asked[content])
 
     def demonstration(self, text: str) -> Completion:
         """It is not cut to `max_new_tokens`, since half a demonstration would teach the model never to stop."""
@@ -103,7 +103,7 @@ class Conversation:
         context, messages = self._context, self._messages
         outcome = (transition.reward, transition.info)
         self.episode.turns.append(
-            Turn(context.observation, reply, logprobs, *outcome, text_of(messages), messages, context.dropped)
+            Turn(context.observation, reply, logprobs, *outcome, self._text, messages, context.dropped)
         )
 
     def observe(self, messages: Observation) -> StopReason | None:
@@ -116,5 +116,6 @@ class Conversation:
             episode.turns[-1] = replace(episode.turns[-1], reward=None, info={"error": str(error)})
             return "error"
         self._messages = messages
+        self._text = self._agent.text_to_log(messages) if isinstance(messages, WholeContext) else text_of(messages)
         # An observation enters whole or not at all, so no image is ever parted from its tokens.
         return "context" if self.room < 1 else None

@@ -46,7 +46,7 @@ class AgentEnv(EpisodeEnv):
     """Requests that are made at the same time become turns in the order of their arrival."""
 
     is_checked_by_reset = False
-    shows_row_images = False
+    shows_row = False
 
     def __init__(self, program: str | None, expert: str | None = None, max_request_mb: float = 64) -> None:
         self._changed, self._waiting, self._is_closed = Condition(), deque[_Waiting](), False
@@ -79,10 +79,11 @@ class AgentEnv(EpisodeEnv):
         with self._changed:
             answers.append(answer)
             self._waiting.popleft().answered.set_result(whole)
+        counts = {"truncated_replies": sum(one.reply.truncated for one in answers)}
         if (context := self._next_context()) is not None:
-            return context, 0.0, False, {}
+            return context, 0.0, False, counts
         reward, info = _read_outcome(self._running.outcome.result())
-        return None, reward, True, info
+        return None, reward, True, counts | info
 
     def close(self) -> None:
         with self._changed:

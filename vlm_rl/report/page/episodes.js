@@ -66,6 +66,7 @@ function turnView(turn, place, count, speaker) {
   return div(`turn ${standing(advantage)}`,
     count > 1 && div("tags",
       tag(`Turn ${place + 1}`),
+      turn.context_images > 0 && tag(`${turn.context_images} image${turn.context_images > 1 ? "s" : ""} in context`),
       tag(`reward ${figure(turn.reward)}`),
       advantage !== null && tag(`advantage ${signed(advantage)}`, "advantage")),
     (turn.images.length > 0 || turn.shown !== "") &&
