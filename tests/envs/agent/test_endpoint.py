@@ -146,7 +146,7 @@ def test_a_tool_call_is_read_and_keeps_its_sampled_tokens(play, family, call, st
         else:
             [choice] = create(endpoint, tools=TOOLS).choices
         [made] = choice.message.tool_calls
-        assert (choice.finish_reason, choice.message.content.endswith("There.")) == ("tool_calls", True)
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", "There.")
         assert (made.function.name, json.loads(made.function.arguments)) == ("click", {"x": 3, "label": "7"})
         made.function.arguments = json.dumps(json.loads(made.function.arguments), indent=1, sort_keys=True)
         result = {"role": "tool", "tool_call_id": made.id, "content": "Clicked."}
@@ -154,12 +154,11 @@ def test_a_tool_call_is_read_and_keeps_its_sampled_tokens(play, family, call, st
         made.function.arguments = '{"x": 4}'  # which the model never said
         return bool(create(endpoint, [*HELLO, choice.message, result], tools=TOOLS))
 
-    thought = "So.\n</think>\n\n" * (family == "qwen3_5")
-    [episode], engine = play(calls, says=f"{thought}There.\n<tool_call>\n{call}\n</tool_call>", family=family)
+    [episode], engine = play(calls, says=f"There.\n<tool_call>\n{call}\n</tool_call>", family=family)
     assert_succeeded([episode])
     first, second, third = (one.token_ids for one in engine.contexts)
     assert second[: len(first) + len(engine.token_ids)] == first + engine.token_ids
-    written = "<parameter=x>\n4\n</parameter>" if thought else '{"name": "click", "arguments": {"x": 4}}'
+    written = "<parameter=x>\n4\n</parameter>" if family == "qwen3_5" else '{"name": "click", "arguments": {"x": 4}}'
     assert written in engine.family.chat.decode(third) and "Clicked." in engine.family.chat.decode(second)
 
 
