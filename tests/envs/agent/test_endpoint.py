@@ -29,6 +29,7 @@ from vlm_rl.settings import SamplingSettings, Settings
 from vlm_rl.types import Row, Task
 
 HERE = "tests.envs.agent.test_endpoint"
+THINKS = "qwen3_5_think"  # a published template, whose tool calls are tags
 HELLO = [{"role": "user", "content": "Hello."}]
 PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer"}, "label": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "click", "description": "Click.", "parameters": PARAMETERS}}]
@@ -60,7 +61,7 @@ class Says(Engine):
 
 @pytest.fixture(scope="module")
 def play(tiny):
-    policy_of = cache(lambda name: load_policy(tiny(name)))
+    policy_of = cache(lambda name: load_policy(tiny("qwen3_5", chat_template=name) if name == THINKS else tiny(name)))
 
     def play(*functions, says="Hi", family="qwen2_5_vl", group_size=1, sampling=None, system_prompt="", **options):
         """The episodes of a row for each function, and the engine. With `says=None`, the model samples."""
@@ -133,12 +134,16 @@ def test_bad_requests_are_refused_in_openais_form_and_are_no_turns(play, tmp_pat
     [
         ("qwen2_5_vl", '{"arguments":{"x":3,"label":"7"},"name":"click"}'),
         (
-            "qwen3_5",
+            THINKS,
             "<function=click>\n<parameter=x>\n3\n</parameter>\n<parameter=label>\n7\n</parameter>\n</function>",
         ),
     ],
 )
 def test_a_tool_call_is_read_and_keeps_its_sampled_tokens(play, family, call, stream):
+    thought = "So.\n</think>\n\n" * (family == THINKS)
+    if thought:
+        pytest.importorskip("trl")
+
     def calls(endpoint):
         if stream:
             with client_of(endpoint).chat.completions.stream(model="", messages=HELLO, tools=TOOLS) as events:
@@ -146,7 +151,7 @@ def test_a_tool_call_is_read_and_keeps_its_sampled_tokens(play, family, call, st
         else:
             [choice] = create(endpoint, tools=TOOLS).choices
         [made] = choice.message.tool_calls
-        assert (choice.finish_reason, choice.message.content) == ("tool_calls", "There.")
+        assert (choice.finish_reason, choice.message.content[-6:]) == ("tool_calls", "There.")
         assert (made.function.name, json.loads(made.function.arguments)) == ("click", {"x": 3, "label": "7"})
         made.function.arguments = json.dumps(json.loads(made.function.arguments), indent=1, sort_keys=True)
         result = {"role": "tool", "tool_call_id": made.id, "content": "Clicked."}
@@ -154,11 +159,11 @@ def test_a_tool_call_is_read_and_keeps_its_sampled_tokens(play, family, call, st
         made.function.arguments = '{"x": 4}'  # which the model never said
         return bool(create(endpoint, [*HELLO, choice.message, result], tools=TOOLS))
 
-    [episode], engine = play(calls, says=f"There.\n<tool_call>\n{call}\n</tool_call>", family=family)
+    [episode], engine = play(calls, says=f"{thought}There.\n<tool_call>\n{call}\n</tool_call>", family=family)
     assert_succeeded([episode])
     first, second, third = (one.token_ids for one in engine.contexts)
     assert second[: len(first) + len(engine.token_ids)] == first + engine.token_ids
-    written = "<parameter=x>\n4\n</parameter>" if family == "qwen3_5" else '{"name": "click", "arguments": {"x": 4}}'
+    written = "<parameter=x>\n4\n</parameter>" if thought else '{"name": "click", "arguments": {"x": 4}}'
     assert written in engine.family.chat.decode(third) and "Clicked." in engine.family.chat.decode(second)
 
 

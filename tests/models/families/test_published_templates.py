@@ -16,7 +16,7 @@ from vlm_rl.models.context import Context
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.settings import ModelSettings
 from vlm_rl.testing.random_models import PUBLISHED_TEMPLATES
-from vlm_rl.types import TOOL_RESULT, TOOLS, Message, Prompt, Reply, images_in
+from vlm_rl.types import TOOL_CALLS, TOOL_RESULT, TOOLS, Message, Prompt, Reply, images_in
 
 pytest.importorskip("trl")
 
@@ -125,6 +125,9 @@ def test_tool_turns(model_of, name, thinking):
         reply = {"role": "assistant", "content": "", "tool_calls": calls, "reasoning_content": "Look." * model.thinks}
         conversation = [as_dict(*QUESTION), reply, *(as_dict(one) | {"role": "tool"} for one in results)]
         call, text = "<think>Look.</think>" * model.thinks + call, model.text(conversation, tools=[TOOL])
+        if not model.thinks:  # a call that an agent sends, and that the model did not sample
+            sent = (*opening, said(""), Message(TOOL_CALLS, (json.dumps(calls[0]["function"]),)), *results)
+            assert family.render(sent).token_ids == model.tokens(text, sent)
     else:  # we write the tools into the messages, and the template does the rest
         call = '<tool_call>{"name": "zoom"}</tool_call>'
         text = model.text(list(map(as_dict, family.chat.tools.lowered((*opening, said(call), *results))[0])))
