@@ -13,4 +13,4 @@ optim:
   schedule: linear
   warmup_steps: 3
 sampling:
-  max_new_tokens: 8  # raise it if a label is longer
+  max_new_tokens: 8  # a run with a longer label is refused, and says what to set

@@ -10,6 +10,7 @@ import pytest
 from tests.helpers import read_metrics
 from vlm_rl.config import compose
 from vlm_rl.config.catalog import recipes_in
+from vlm_rl.errors import UserError
 from vlm_rl.main import train
 from vlm_rl.utils.paths import shipped_folder
 
@@ -55,6 +56,10 @@ def test_a_recipe_trains_and_evaluates(tiny, tmp_path, monkeypatch, recipe):
     data = [f"data.{split}='drawn://{env}/{split}?rows=4'" for split in ("train", "val")]
     warm_start = f"trainer.sft_steps={min(settings.trainer.sft_steps, 1)}"
     mini_batches = f"algorithm.mini_batches={min(settings.algorithm.mini_batches, 2)}"
+    if recipe == "classify_grpo_zero":
+        with pytest.raises(UserError, match=r"needs \d+ tokens.*set sampling.max_new_tokens=\d+"):
+            run(tiny(family), tmp_path / "short", f"+recipe={recipe}", *data)
+        data.append("sampling.max_new_tokens=16")
     last = run(tiny(family), tmp_path, f"+recipe={recipe}", warm_start, mini_batches, *data)[-1]
     assert last["step"] == 2 and last["reward/failed"] == 0
     assert last["parity/logprob_mean_abs"] < 0.05  # bfloat16 where there is a GPU

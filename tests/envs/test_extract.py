@@ -144,7 +144,7 @@ def test_extra_fields_repeated_keys_more_objects_and_guesses_never_raise_a_rewar
             written([*pairs, (rng.choice([key, key.upper()]), guess)], end),
             written([(key, guess), *pairs], end),
             written([(key, both), *rest], end),
-            written([(key, rng.choice([" or ", " | ", "; "]).join(both)), *rest], end),
+            written([(key, rng.choice([" or ", " | ", "; ", ", ", "/"]).join(both)), *rest], end),
             f"{honest}\n{other}",
             f"[{other}, {honest}]",
             f"<answer>{honest}</answer><answer>{other}</answer>",

@@ -1,6 +1,6 @@
 """The env seam. As it stands it is a single-turn env: show the row's prompt, and score the reply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -61,6 +61,10 @@ class BaseEnv:
     def costly(self) -> bool:
         """Whether each `step` is paid for, as with a judge, so that controls spare it. A subclass may set it."""
         return self.rewards.costly or any(isinstance(value, Judge) for value in vars(self).values())
+
+    def known_answers(self) -> Iterable[str]:
+        """Replies that the model must be able to give in full, such as the names of the classes."""
+        return ()
 
     def prepare(self, ground_truths: GroundTruths, evaluation: bool) -> None:
         """Called before any episode: once for `data.train`, and once, with `evaluation` set, for `data.val`.

@@ -216,6 +216,7 @@ def build_trainer(
     for dataset in (val, *further.values()) if val is not None else ():
         checked_data_sampler(settings, tasks, dataset, loader)
     with shared_errors():
+        tasks.check_answers_fit(loader.family.chat.encode)
         _show_first_prompt(settings, tasks, train, sampler, loader)
     identity = _identity(settings, tasks.provenance_of(train), loader)
     check_shared(run)

@@ -260,6 +260,17 @@ class Tasks:
             steps = math.inf
         return TaskCheck(self.all_envs, lay_out, min(settings.data.max_prompt_tokens, room), steps if training else 0)
 
+    def check_answers_fit(self, encode: Callable[[str], Sequence[int]]) -> None:
+        """Where a reply that is cut off earns nothing, an answer that is too long could never be learned."""
+        settings, answers = self._settings, [one for env in self.envs.values() for one in env.known_answers()]
+        if answers and settings.algorithm.on_truncation == "zero":
+            needed, longest = max((len(encode(answer)) + 1, answer) for answer in answers)  # with the stop token
+            if needed > settings.sampling.max_new_tokens:
+                raise UserError(
+                    f"the answer {longest!r} needs {needed} tokens, and a longer reply than sampling.max_new_tokens="
+                    f"{settings.sampling.max_new_tokens} earns nothing: set sampling.max_new_tokens={needed + 2}"
+                )
+
     def evaluator(self, dataset: Dataset, check: TaskCheck, batch_rows: int = 0) -> Evaluator:
         settings, router = self._settings, Router(dataset, self.routes_of(dataset), allow_empty=True)
         in_use = check if settings.eval.replies else check.unless_env_fails

@@ -1,5 +1,5 @@
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from vlm_rl.envs.base import BaseEnv, with_instruction
@@ -39,6 +39,9 @@ class ClassifyEnv(BaseEnv):
                 f"Some labels differ only in case or separators, and are scored as different classes: "
                 f"{lookalikes!r:.300}. If they are one class, spell it one way, or list the classes in env.labels."
             )
+
+    def known_answers(self) -> Iterable[str]:
+        return self._known.labels
 
     def reset(self, task: Task) -> tuple[Any, Observation]:
         return task, with_instruction(task.row.messages, self.instruction)

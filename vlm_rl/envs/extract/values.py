@@ -28,7 +28,7 @@ _DIGITS = re.compile(rf"(?P<whole>{_WHOLE}|(?=\.))(?:(?P<mark>[.,])(?P<fraction>
 _DATE = re.compile(r"(\d+|[a-z]+)[-/., 年]+(\d+|[a-z]+)[-/., 月]+(\d+)[.日]?")
 _ORDINAL = re.compile(r"(?<=\d)(st|nd|rd|th)\b")
 _DATE_ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y")
-_ALTERNATIVE = re.compile(r"\bor\b|[|;]")
+_ALTERNATIVE = re.compile(r"\bor\b|[|;,/]")
 
 
 class Number(str):
