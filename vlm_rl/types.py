@@ -15,7 +15,7 @@ Metrics = dict[str, float]
 DRAWING = "_drawing"  # the key of `info` whose boxes and points the report draws on the first image
 UNSCORED = "_unscored"  # the key of `info` that lists the reward parts which gave the reply no score
 OUTAGE = "_outage"  # the key of `info` that says what was out of reach. An episode that ends with one fails
-ANSWER = "_answer"  # the key of `info` whose text the reward parts score, in place of the last reply
+ANSWER = "_returned_answer"  # the key of `info` whose text the reward parts score, in place of the last reply
 # With a tool's name, keys of `info` that count its calls which returned, and those which failed through its own fault.
 TOOL_SUCCESSES, TOOL_FAULTS = "tool_successes/", "tool_faults/"
 

@@ -18,3 +18,9 @@ def test_epochs_follow_the_warm_start_and_the_run_says_so(tiny, tmp_path, caplog
     train_colours(tiny("qwen2_vl"), tmp_path / "run", *options)
     assert [step["reward/mean"] is None for step in read_metrics(tmp_path / "run")] == [True] * 3 + [False] * 2
     assert "5 steps: 3 supervised steps, and 2 RL steps with grpo" in caplog.text
+
+
+def test_steps_on_the_command_line_beat_a_recipes_epochs(tmp_path):
+    (tmp_path / "mine.yaml").write_text("# @package _global_\ntrainer: {epochs: 15}")
+    assert compose(["+recipe=mine"], config_dir=str(tmp_path)).trainer.epochs == 15
+    assert compose(["+recipe=mine", "trainer.total_steps=2"], config_dir=str(tmp_path)).trainer.epochs is None

@@ -140,6 +140,8 @@ def _as_chosen(settings: Settings, overrides: Sequence[str], in_files: Choices) 
     typed = choices_in(overrides)
     settings.algorithm.check_name((typed | in_files).covers)
     settings = with_choices(settings, typed | in_files)
+    if "trainer.total_steps" in typed.keys and "trainer.epochs" not in typed.keys:  # a recipe's epochs would beat it
+        settings.trainer.epochs = None
     return with_command_line(settings, typed.keys)
 
 
