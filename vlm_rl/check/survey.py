@@ -62,7 +62,7 @@ class Survey:
         checked, total, sampling = len(self._indexes), len(self._dataset), self._settings.sampling
         hint = " (data.check_rows=-1 checks them all)" if checked < total else ""
         lines = [f"{self._dataset.key}: checked {checked:,} of {total:,} rows{hint}; {len(self._bad):,} bad"]
-        if lengths := list(self._prompt_lengths.values()):
+        if lengths := list(filter(None, self._prompt_lengths.values())):  # an agent's prompts are not known yet
             lines.append(f"  prompt tokens: {_spread(lengths)}; limit {self._check.max_prompt_tokens:,}")
         if lengths := [length for answers in self._answers.values() for length in answers.lengths]:
             lines.append(f"  true answer tokens: {_spread(lengths)}; limit {sampling.max_new_tokens:,}")

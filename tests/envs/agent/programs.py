@@ -47,7 +47,7 @@ def messages_for(seed, replies):
 
 
 def reward_of(replies):
-    return sum(map(ord, "".join(replies))) % 16 / 16
+    return sum(map(ord, "".join(replies))) % 997 / 997
 
 
 def run(task, endpoint):

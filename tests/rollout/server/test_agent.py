@@ -1,5 +1,6 @@
 from tests.envs.agent.programs import assert_equals_plain_transformers, client_of, episodes_in, settings_of
 from tests.envs.agent.test_endpoint import HELLO
+from tests.reference import load_processor
 from vlm_rl.main import train
 
 
@@ -18,5 +19,7 @@ def test_an_agents_window_and_summary_train_as_in_plain_transformers(tiny, serve
     more = ("sampling.max_new_tokens=100", *served("qwen2_5_vl"))
     train(settings_of(model, tmp_path / "stops", *more, program="tests.rollout.server.test_agent.stops"))
     for episode in episodes_in(tmp_path / "stops"):
-        assert not set(episode["reply"][:-1]) & set("abcdefghijklmnop"[: 3 + 13 * episode["index"]])
+        assert not set(load_processor(model).decode(episode["reply_token_ids"][:-1])) & set(
+            "abcdefghijklmnop"[: 3 + 13 * episode["index"]]
+        )
     assert sum(one["reward"] for one in episodes_in(tmp_path / "stops")) >= 2
