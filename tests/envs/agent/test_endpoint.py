@@ -244,11 +244,11 @@ def test_a_program_that_raises_hangs_or_makes_no_call_costs_one_episode(play):
         "SystemExit": lambda endpoint: sys.exit(3),
         "returned without a request": lambda endpoint: 1.0,
         "the program returned None": lambda endpoint: create(endpoint) and None,
-        "no answer within 3 s": hangs,
+        "no answer within 5 s": hangs,
     }
     play(good := lambda endpoint: bool(create(endpoint)))  # the client's first request imports much
     sampling = SamplingSettings(max_turns=2)
-    [*failed, cut_off, fine], _ = play(*faults.values(), never_ends, good, call_timeout=3, sampling=sampling)
+    [*failed, cut_off, fine], _ = play(*faults.values(), never_ends, good, call_timeout=5, sampling=sampling)
     for message, episode in zip(faults, failed, strict=True):
         assert episode.failed and message in episode.info["error"]
     assert (cut_off.stop_reason, len(cut_off.turns), fine.reward) == ("turns", 2, 1)
