@@ -213,8 +213,9 @@ class Reply:
     truncated: bool = False
     # The width and height at which the model saw each of the episode's images so far.
     image_sizes: tuple[tuple[int, int], ...] = field(default=(), compare=False)
-    context_tokens: int = field(default=0, compare=False)
-    at_own_limit: bool = False  # it ended at the `max_tokens` of a `WholeContext`, which is not a truncation
+    context_tokens: int = field(default=0, compare=False, kw_only=True)
+    # It ended at the `max_tokens` of a `WholeContext`, which is not a truncation.
+    at_own_limit: bool = field(default=False, kw_only=True)
 
 
 class Transition(NamedTuple):

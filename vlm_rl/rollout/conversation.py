@@ -97,7 +97,8 @@ class Conversation:
         is_cut = len(said) == len(token_ids) and not stops.ends(token_ids)
         at_own_limit = is_cut and len(token_ids) == self._asked.max_tokens
         text, truncated = self._family.chat.reply_text(said), is_cut and not at_own_limit
-        return Reply(text, token_ids, truncated, self._context.image_sizes, len(self._context), at_own_limit)
+        sizes, read = self._context.image_sizes, len(self._context)
+        return Reply(text, token_ids, truncated, sizes, context_tokens=read, at_own_limit=at_own_limit)
 
     def record(self, reply: Reply, logprobs: tuple[float, ...], transition: Transition) -> None:
         context, messages = self._context, self._messages

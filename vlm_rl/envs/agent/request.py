@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 from vlm_rl.envs.agent.errors import ApiError
 
 # The run's own settings replace these. Each has the value that asks for nothing.
-_SAMPLING = {
+_SAMPLING: dict[str, Any] = {
     "temperature": None,
     "top_p": None,
     "top_k": None,
