@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 _OPS = []
 
@@ -16,6 +17,61 @@ def register():
     type(current_platform).get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
     for op in _OPS:
         setattr(torch.ops._C, op.__name__, op)  # enough in eager mode, where nothing reads a schema
+    torch.cpu._is_avx512_bf16_supported = lambda: False  # such CPUs are given further compiled operators
+    _allow_recurrent_layers_in_float32()
+    _pass_image_ranges_to_attention()
+    _allow_lora_beside_experts()
+    _inspect_models_in_process()
+
+
+def _allow_recurrent_layers_in_float32():
+    """This is vLLM's own function without its check for bfloat16, which only the compiled operators need."""
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention as gdn
+
+    def core(
+        mixed_qkv: torch.Tensor,
+        b: torch.Tensor,
+        a: torch.Tensor,
+        core_attn_out: torch.Tensor,
+        layer_name: gdn.LayerNameType,
+    ) -> None:
+        context = gdn.get_forward_context()
+        layer = context.no_compile_layers[gdn._resolve_layer_name(layer_name)]
+        if context.attn_metadata is not None:
+            gdn._cpu_gdn_attention_nonspec(layer, context.attn_metadata[layer.prefix], mixed_qkv, b, a, core_attn_out)
+
+    gdn.cpu_gdn_attention_core = core
+
+
+def _pass_image_ranges_to_attention():
+    """vLLM works out which tokens see each other both ways. Its GPU kernels are told, and its CPU kernel is not."""
+    from vllm.v1.attention.backends import cpu_attn
+
+    class StandInBuilder(cpu_attn.CPUAttentionMetadataBuilder):
+        def build(self, common_prefix_len, common_attn_metadata, fast_build=False):
+            metadata = super().build(common_prefix_len, common_attn_metadata, fast_build)
+            metadata.scheduler_metadata = common_attn_metadata.mm_req_doc_ranges or {}
+            return metadata
+
+    class StandInAttention(cpu_attn.CPUAttentionBackendImpl):
+        """A run refuses Gemma 3 on the real class, by its name."""
+
+    cpu_attn.CPUAttentionBackend.get_builder_cls = staticmethod(lambda: StandInBuilder)
+    cpu_attn.CPUAttentionBackend.get_impl_cls = staticmethod(lambda: StandInAttention)
+
+
+def _allow_lora_beside_experts():
+    """With LoRA on, vLLM wants Triton for the experts, although a run puts no adapter on them."""
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda *_: None)
+
+
+def _inspect_models_in_process():
+    """vLLM would import itself again for each new architecture, to keep CUDA out of this process."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda function: function()
 
 
 def _op(function):
@@ -48,17 +104,67 @@ def cpu_attn_reshape_and_cache(key, value, keys, values, places, *unused):
 
 @_op
 def cpu_attention_with_kv_cache(
-    query, keys, values, out, starts, lengths, scale, causal, alibi, window, tables, softcap, plan, sinks, mixed, *_
+    query, keys, values, out, starts, lengths, scale, causal, alibi, window, tables, softcap, images, sinks, mixed, *_
 ):
-    if not causal or window > 0 or softcap or any(each is not None for each in (alibi, sinks, mixed)):
-        raise NotImplementedError("the stand-in has plain causal attention only")
+    """The mask is that of vLLM's GPU kernels: causal and within the window, or else within one image."""
+    if not causal or softcap or any(each is not None for each in (alibi, sinks, mixed)):
+        raise NotImplementedError("the stand-in has no other kind of attention")
     for row, length, first, end in _spans(lengths, starts):
         blocks = tables[row, : -(-length // keys.shape[2])].long()
         k, v = (cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (keys, values))
-        visible = torch.ones(end - first, length, dtype=torch.bool).tril(length - (end - first))
+        key_at = torch.arange(length)
+        query_at = key_at[length - (end - first) :, None]
+        visible = (key_at <= query_at) & (query_at - key_at < (window if window > 0 else length))
+        for start, last in images.get(row, ()):
+            visible |= (start <= query_at) & (query_at <= last) & (start <= key_at) & (key_at <= last)
         q = query[first:end].transpose(0, 1)
-        mixture = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+        mixture = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
         out[first:end] = mixture.transpose(0, 1)
+
+
+@_op
+def causal_conv1d_update_cpu_vec(inputs, states, weight, bias, activation, slots, starts, padding):
+    if bias is not None or activation != "silu" or starts is not None:
+        raise NotImplementedError("the stand-in has Qwen3.5's convolution only")
+    window = torch.cat([states[slots], inputs[..., None]], dim=-1)
+    states[slots] = window[..., 1:]
+    return F.silu((window * weight).sum(-1))
+
+
+@_op
+def fused_gdn_gating_cpu(log_rate, a, b, bias):
+    return (-log_rate.exp() * F.softplus(a.float() + bias))[None], b.sigmoid()[None]
+
+
+@_op
+def chunk_gated_delta_rule_cpu(
+    queries, keys, values, decay, beta, states, _, starts, head_first, normalise, slots, eps
+):
+    """One token at a time. It normalises with the epsilon of vLLM's GPU kernels, which is transformers' too."""
+    if head_first or not normalise:
+        raise NotImplementedError("the stand-in has Qwen3.5's delta rule only")
+    q, k = (
+        (one * (one.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
+            states.shape[1] // one.shape[1], 1
+        )
+        for one in (queries[0].float(), keys[0].float())
+    )
+    out = torch.empty_like(values)
+    for _, slot, first, end in _spans(slots, starts):
+        state = states[slot]  # [head, key, value]
+        for at in range(first, end):
+            state *= decay[0, at, :, None, None].exp()
+            error = values[0, at, :, None] - k[at, :, None] @ state
+            state += k[at, :, :, None] * beta[0, at, :, None, None] * error
+            out[0, at] = (q[at, :, None] @ state)[:, 0] * q.shape[-1] ** -0.5
+    return out, states
+
+
+@_op
+def fused_sigmoid_gating_delta_rule_update_cpu(log_rate, bias, q, k, v, a, b, states, slots, starts, normalise, *_):
+    decay, beta = fused_gdn_gating_cpu(log_rate, a, b, bias)
+    out, _ = chunk_gated_delta_rule_cpu(q, k, v, decay, beta, states, True, starts, False, normalise, slots, None)
+    return out.transpose(0, 1)
 
 
 @_op
@@ -76,7 +182,7 @@ def cpu_fused_moe(out, hidden, gate_up, down, gate_up_bias, down_bias, shares, c
     if gate_up_bias is not None or down_bias is not None or is_weighted or activation != "silu":
         raise NotImplementedError("the stand-in has Qwen's experts only")
     gate, up = torch.einsum("tkoi,ti->tko", gate_up[chosen.long()], hidden).chunk(2, -1)
-    out.copy_(torch.einsum("tkoi,tki,tk->to", down[chosen.long()], torch.nn.functional.silu(gate) * up, shares))
+    out.copy_(torch.einsum("tkoi,tki,tk->to", down[chosen.long()], F.silu(gate) * up, shares))
 
 
 @_op

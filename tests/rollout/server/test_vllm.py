@@ -29,7 +29,6 @@ from vlm_rl.config import compose
 from vlm_rl.errors import UserError
 from vlm_rl.export import export
 from vlm_rl.job.build import build_engine
-from vlm_rl.models.families.loading import load_family
 from vlm_rl.models.trained import ModelSource
 from vlm_rl.rollout.engine import Request, SampleRequest
 from vlm_rl.rollout.server.client import ServerClient
@@ -60,10 +59,10 @@ def kind():
 def test_the_flags_for_gpus_pass_the_real_parser(python, tiny):
     dedicated = "max_staleness=2 kv_cache_mb=100 cuda_graphs=false memory_fraction=0.7 tensor_parallel=2"
     cases = [["model.lora.rank=20"], [f"rollout.{option}" for option in dedicated.split()]]
-    family, commands = load_family(tiny("qwen3_vl")), []
+    policy, commands = load_policy(tiny("qwen3_vl")), []
     for settings in (compose(["rollout=vllm", *case]) for case in cases):
         source = ModelSource("Qwen/Qwen3-VL-4B-Instruct", "main", settings.model.lora, "bfloat16")
-        commands.append(server_arguments(settings, source, family, 6))
+        commands.append(server_arguments(settings, source, policy, 6))
     parsed = subprocess.run(
         [python, "-c", PARSE], input=json.dumps(commands), capture_output=True, text=True, env=server_environment(False)
     )

@@ -78,9 +78,9 @@ def _engines(job: Job, ranks: int) -> Iterator[Overrides]:
     """Yield the job's own inference engine, and then servers with more and more tensor parallelism."""
     yield {}
     rollout, family = job.settings.rollout, job.family
-    if rollout.urls or not isinstance(family, FastFamily) or (job.is_embedded and family.sglang_refusal):
+    if rollout.urls or not isinstance(family, FastFamily) or (family.sglang_refusal and family.vllm_refusal):
         return
-    server: Overrides = {"rollout.name": "sglang"} if job.is_embedded else {}
+    server: Overrides = {"rollout.name": "vllm" if family.sglang_refusal else "sglang"} if job.is_embedded else {}
     yield server
     for size in (2, 4, 8):
         if rollout.tensor_parallel < size <= ranks and family.text_config.num_attention_heads % size == 0:

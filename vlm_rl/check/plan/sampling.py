@@ -11,12 +11,11 @@ from vlm_rl.models.ops.pages import PAGE
 from vlm_rl.rollout.embedded.engine import _LASTING_SHARE, _STRETCH
 from vlm_rl.rollout.embedded.kv_cache import Cached, PagedCache, pages_for
 from vlm_rl.rollout.embedded.prefill import _PACK_TOKENS
-from vlm_rl.rollout.server.process import memory_fraction
+from vlm_rl.rollout.server.process import SERVER_WORK_SHARE, memory_fraction
 from vlm_rl.rollout.server.weights import _BUCKET_BYTES
 from vlm_rl.settings import RolloutSettings
 
 _DEDICATED_SHARE = 0.9  # of its GPU, for a server that has it alone
-_SERVER_WORK = 0.1  # of its GPU: a server's activations and graphs, and a cache that is worth having
 
 
 class _Batch(NamedTuple):
@@ -50,7 +49,7 @@ def min_server_share(job: Job) -> float:
     if job.is_embedded or rollout.urls or not job.gpu_bytes:
         return 0
     cache = max(job.episode_key_bytes, (rollout.kv_cache_mb or 0) << 20)
-    return (job.model_bytes + cache) / rollout.tensor_parallel / job.gpu_bytes + _SERVER_WORK
+    return (job.model_bytes + cache) / rollout.tensor_parallel / job.gpu_bytes + SERVER_WORK_SHARE
 
 
 def server_shortfall(job: Job) -> float:

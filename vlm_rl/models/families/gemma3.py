@@ -22,6 +22,10 @@ class Gemma3(FastFamily):
         super().__init__(files)
         self.image_marker = files.tokenizer.boi_token
         self._max_pixels: int | None = None
+        fits = files.config.mm_tokens_per_image <= self.text_config.sliding_window
+        self.vllm_refusal = (
+            None if fits else "the server reads an image causally if it is longer than the sliding window"
+        )
 
     def limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
         if min_pixels is not None:
@@ -43,7 +47,10 @@ class Gemma3(FastFamily):
         tables = {kind: decoder.rotary_emb(hidden, positions, kind) for kind in set(self.layer_kinds)}
         return [tables[kind] for kind in self.layer_kinds]
 
+    def pixels(self, images: Sequence[PromptImage], **options: bool) -> Tensor:
+        pictures = [one.image for one in images]
+        return self.image_processor(pictures, do_pan_and_scan=False, return_tensors="pt", **options)["pixel_values"]
+
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
-        inputs = self.image_processor(images=[one.image for one in images], do_pan_and_scan=False, return_tensors="pt")
-        pixels = inputs["pixel_values"].to(next(model.model.vision_tower.parameters()))
+        pixels = self.pixels(images).to(next(model.model.vision_tower.parameters()))
         return list(model.model.get_image_features(pixels, return_dict=True).pooler_output[:, :, None])

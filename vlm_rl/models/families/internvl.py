@@ -24,6 +24,11 @@ class InternVL(FastFamily):
         super().__init__(files)
         self.image_processor.crop_to_patches = True  # as InternVLProcessor asks on every call
         self.has_llama_layers = self.text_config.model_type in ("llama", "qwen2", "qwen3", "qwen3_moe")
+        self.vllm_refusal = None
+        if not self.has_llama_layers:
+            self.vllm_refusal = f"its {self.text_config.model_type} decoder has not been tested against the real server"
+        elif (files.config.vision_feature_layer, files.config.vision_feature_select_strategy) != (-1, "default"):
+            self.vllm_refusal = "the server ignores its vision_feature_layer and vision_feature_select_strategy"
 
     def limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
         if min_pixels is not None:
@@ -48,10 +53,10 @@ class InternVL(FastFamily):
         tile, tiles = self.image_processor.size, image.num_tokens // self.files.config.image_seq_length
         if tiles * tile.height * tile.width >= image.image.width * image.image.height:
             return image
-        pixels = self._tiles(image, do_rescale=False, do_normalize=False).byte().permute(0, 2, 3, 1)
+        pixels = self.tiles(image, do_rescale=False, do_normalize=False).byte().permute(0, 2, 3, 1)
         return Tiled.of(image, pixels.numpy())
 
-    def _tiles(self, image: PromptImage, **options: bool) -> Tensor:
+    def tiles(self, image: PromptImage, **options: bool) -> Tensor:
         images = [image.image]
         if isinstance(image, Tiled):
             images, options["crop_to_patches"] = image.tiles(self.image_processor.size.height), False
@@ -62,7 +67,7 @@ class InternVL(FastFamily):
         return tokenizer.start_image_token + placeholder * image.num_tokens + tokenizer.end_image_token
 
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
-        pixels = torch.cat(list(map(self._tiles, images)))
+        pixels = torch.cat(list(map(self.tiles, images)))
         pixels = pixels.to(next(model.model.vision_tower.parameters()).device)
         # On a CPU, tiles run fastest alone, while their activations fit its cache.
         parts = pixels.split(len(pixels) if pixels.is_cuda else 1)

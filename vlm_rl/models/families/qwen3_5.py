@@ -18,7 +18,6 @@ class Qwen35(QwenVL):
     has_llama_layers = False
     recurrent_kinds = ("linear_attention",)
     sglang_refusal = "its recurrent layers have not been tested against the real server, which cannot run them on a CPU"
-    vllm_refusal = sglang_refusal
 
     def __init__(self, files: ModelFiles) -> None:
         super().__init__(files)

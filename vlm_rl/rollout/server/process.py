@@ -19,6 +19,7 @@ from vlm_rl.rollout.server.client import ServerError
 from vlm_rl.settings import RolloutSettings
 
 GRAPHED_SEQUENCES = 512
+SERVER_WORK_SHARE = 0.1  # of its GPU: a server's activations and graphs, and a cache that is worth having
 _WATCHDOG = Path(__file__).with_name("watchdog.py")
 _CPU_CACHE_MB, _CPU_CACHE_TOKENS = 4096, 1 << 17
 # A server is not a rank of the training job, and it can only release memory with torch's default allocator.
@@ -48,11 +49,6 @@ def cache_tokens(settings: RolloutSettings, text_config: Any, dtype: str) -> int
     """The size of the KV cache in tokens. It is used on a CPU, and whenever `kv_cache_mb` is set."""
     tokens = ((settings.kv_cache_mb or _CPU_CACHE_MB) << 20) // token_bytes(text_config, dtype)
     return tokens if settings.kv_cache_mb else min(tokens, _CPU_CACHE_TOKENS)
-
-
-def fused_lora_targets(text_config: Any) -> list[str]:
-    has_experts = getattr(text_config, "num_experts", 0)
-    return ["qkv_proj", "o_proj", *([] if has_experts else ["gate_up_proj", "down_proj"])]
 
 
 def inherited_environment(on_gpu: bool) -> dict[str, str]:

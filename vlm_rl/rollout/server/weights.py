@@ -16,22 +16,40 @@ Bucket = dict[str, Tensor]
 Adapter = tuple[dict[str, Any], Bucket]  # peft's config and tensors
 
 _BUCKET_BYTES = 512 << 20
-_ADAPTABLE = r"model\.model\.(?:language|text)_model\.layers\.\d+\.(?:%s)\.\w+_proj"
+_DECODER_LAYER = re.compile(r"model\.model\.(language|text)_model\.layers\.")
 # Servers fuse these, and want an adapter for each if one has any.
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+_FUSED_NAMES = {part: fused for fused, parts in _FUSED.items() for part in parts}
+
+
+def fused_lora_targets(text_config: Any) -> list[str]:
+    """The decoder's layers that a server adapts, under the server's names."""
+    has_mlp = not getattr(text_config, "num_experts", 0) or hasattr(text_config, "shared_expert_intermediate_size")
+    targets = ["qkv_proj", "o_proj", *(["gate_up_proj", "down_proj"] if has_mlp else [])]
+    is_recurrent = "linear_attention" in (getattr(text_config, "layer_types", None) or ())
+    return [*targets, "in_proj_qkvz", "in_proj_ba", "out_proj"] if is_recurrent else targets
 
 
 class WeightBuckets:
     """The decoder's LoRA stays an adapter, since merging into bfloat16 rounds small updates away.
 
-    Servers support adapters only in the decoder, so those of other layers are merged.
+    Servers support adapters only in the decoder's projections, so those of other layers are merged.
     """
 
     def __init__(self, policy: Policy) -> None:
         self._weights = {name: weight for name, weight in stored_names(policy).items() if name.startswith("model.")}
         layers = {name: layer for name, layer in policy.named_modules() if hasattr(layer, "lora_A")}
-        adaptable = _ADAPTABLE % ("self_attn" if getattr(policy.family.text_config, "num_experts", 0) else r"\w+")
-        self._adapted = {name: layer for name, layer in layers.items() if re.fullmatch(adaptable, name)}
+        targets = fused_lora_targets(policy.family.text_config)
+        self._adapted = {
+            name: layer for name, layer in layers.items() if _DECODER_LAYER.match(name) and _fused_leaf(name) in targets
+        }
+        # transformers holds experts as [expert, out, in]. Servers expect them as the family's checkpoints have them.
+        self._transposes_experts = policy.family.files.config.model_type == "qwen3_vl_moe"
         self._merged = {f"{name}.weight": layer for name, layer in layers.items() if name not in self._adapted}
         self._layers: dict[str, list[str]] = defaultdict(list)
         for name in self._weights:
@@ -47,7 +65,7 @@ class WeightBuckets:
                 yield bucket
                 bucket, size = {}, 0
             layer = _served_layer(name)
-            if ".experts." in name:  # transformers holds them as [expert, out, in]
+            if self._transposes_experts and ".experts." in name:
                 tensor = tensor.transpose(1, 2)
             bucket[self._served_name(name)] = tensor.clone(memory_format=torch.contiguous_format)
             size += tensor.nbytes
@@ -57,9 +75,9 @@ class WeightBuckets:
     def adapter(self, source: WeightSource) -> Adapter:
         tensors = dict(source.weights([name for layer in self._adapted for name in _factors(layer)]))
         for layer in self._adapted:
-            parent, _, leaf = layer.rpartition(".")
+            parent = layer.rpartition(".")[0]
             like = tensors[_factors(layer)[0]]
-            for partner in (f"{parent}.{other}" for fused in _FUSED if leaf in fused for other in fused):
+            for partner in (f"{parent}.{other}" for other in _FUSED.get(_fused_leaf(layer), ())):
                 if partner not in self._adapted:
                     zeros = (torch.zeros_like(like), like.new_zeros(len(self._weights[f"{partner}.weight"]), self.rank))
                     tensors.update(zip(_factors(partner), zeros, strict=True))
@@ -99,5 +117,9 @@ def _factors(layer: str) -> list[str]:
 def _served_layer(name: str) -> str:
     """A layer must be sent complete in one bucket. vLLM silently corrupts a layer if it gets only a part."""
     module = name.rpartition(".")[0]
-    parent, _, leaf = module.rpartition(".")
-    return next((f"{parent}.{fused[0]}" for fused in _FUSED if leaf in fused), module)
+    return f"{module.rpartition('.')[0]}.{_fused_leaf(module)}"
+
+
+def _fused_leaf(module: str) -> str:
+    leaf = module.rpartition(".")[2]
+    return _FUSED_NAMES.get(leaf, leaf)

@@ -14,10 +14,10 @@ from vlm_rl.rollout.server.process import (
     LaunchedProcess,
     as_arguments,
     cache_tokens,
-    fused_lora_targets,
     inherited_environment,
     memory_fraction,
 )
+from vlm_rl.rollout.server.weights import fused_lora_targets
 from vlm_rl.rollout.sglang.client import Client
 from vlm_rl.settings import Settings
 

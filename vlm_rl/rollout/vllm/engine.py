@@ -4,13 +4,13 @@ from pathlib import Path
 
 from vlm_rl.errors import UserError, refuse_any
 from vlm_rl.models.families.base import ModelFamily
-from vlm_rl.models.families.qwen_vl import QwenVL
 from vlm_rl.models.policy import Policy
 from vlm_rl.models.trained import ModelSource
 from vlm_rl.rollout.server.client import Refused
 from vlm_rl.rollout.server.engine import ServerEngine
 from vlm_rl.rollout.server.generation import refuse_unless_served
 from vlm_rl.rollout.vllm.client import Client
+from vlm_rl.rollout.vllm.families import ServedWeights, served_class, takes_raw_pixels
 from vlm_rl.rollout.vllm.generation import Generation
 from vlm_rl.rollout.vllm.process import EXTENSION, ServerProcess, lora_capacity, server_arguments, server_environment
 from vlm_rl.rollout.vllm.server import Server
@@ -21,7 +21,7 @@ _MAX_BANNED = 1024  # a logit bias with more token ids crashes the server
 
 
 class VllmEngine(ServerEngine):
-    client_type, server_type, generation_type = Client, Server, Generation
+    client_type, server_type, generation_type, weights_type = Client, Server, Generation, ServedWeights
 
     def __init__(self, policy: Policy, model: ModelSource, settings: Settings) -> None:
         if (banned := int(policy.bias.count_nonzero())) > _MAX_BANNED:
@@ -37,7 +37,7 @@ class VllmEngine(ServerEngine):
         refuse_unless_served(family, "vllm")
 
     def _new_process(self, model: ModelSource, settings: Settings, gpu: int | None, log_file: Path) -> ServerProcess:
-        arguments = server_arguments(settings, model, self._policy.family, gpu)
+        arguments = server_arguments(settings, model, self._policy, gpu)
         return ServerProcess(settings.rollout.interpreter, arguments, server_environment(gpu is not None), log_file)
 
     def _torch_version(self, client: Client) -> str:
@@ -56,7 +56,7 @@ class VllmEngine(ServerEngine):
         has_extension = parallel["worker_extension_cls"] == EXTENSION
         refuse_any(
             (
-                not client.on_workers("get_model_inspection").startswith(family.files.config.architectures[0]),
+                not client.on_workers("get_model_inspection").startswith(served_class(family)),
                 f"{where} serves {served}: start it with {model.base}",
             ),
             (model.dtype not in own["dtype"], f"{where} is in {own['dtype']}: use --dtype {model.dtype}"),
@@ -69,8 +69,8 @@ class VllmEngine(ServerEngine):
                 f"{where} is data- or pipeline-parallel: start separate servers, and list them all",
             ),
             (
-                isinstance(family, QwenVL) and not own["multimodal_config"]["mm_device_do_normalize"],
-                f"{where} would not normalise the frames that it is sent: start it with --mm-device-do-normalize",
+                takes_raw_pixels(family) and not own["multimodal_config"]["mm_device_do_normalize"],
+                f"{where} would not normalise the pixels that it is sent: start it with --mm-device-do-normalize",
             ),
             (
                 self._stop_count > variables["VLLM_MAX_STOP_STRINGS"],

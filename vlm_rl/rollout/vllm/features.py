@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from vlm_rl.models.families.base import ModelFamily
+from vlm_rl.models.families.gemma3 import Gemma3
+from vlm_rl.models.families.internvl import InternVL
 from vlm_rl.models.families.qwen_vl import QwenVL
 from vlm_rl.models.families.smolvlm import SmolVLM
 from vlm_rl.types import Prompt, PromptFrames, PromptImage
@@ -67,6 +69,16 @@ class Features:
                 "pixel_attention_mask": _rows(torch.ones_like(tiles[:, 0], dtype=torch.bool)),
                 "num_patches": _one(torch.tensor(len(tiles))),
             }
+        if isinstance(family, InternVL):
+            tiles = family.tiles(item[0])
+            return {
+                "pixel_values": _rows(tiles.to(self._dtype)),
+                "image_num_patches": _one(torch.tensor(len(tiles))),
+                "image_token_id": _one(torch.tensor(family.image_token_id)),
+            }
+        if isinstance(family, Gemma3):
+            square = family.pixels(item, do_rescale=False, do_normalize=False)  # its tower does both
+            return {"pixel_values": _rows(square.byte()), "num_patches": _one(torch.tensor(1))}
         assert isinstance(family, QwenVL)
         patches, grids = family.patches(item, do_rescale=False, do_normalize=False)  # its Qwen towers do both
         pixels, grid = _rows(patches.byte()), _one(torch.tensor([len(item), *grids[0, 1:]]))

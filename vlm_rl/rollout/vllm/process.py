@@ -5,20 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from vlm_rl.errors import UserError
-from vlm_rl.models.families.base import ModelFamily
-from vlm_rl.models.families.qwen_vl import QwenVL
+from vlm_rl.models.policy import Policy
 from vlm_rl.models.trained import ModelSource
 from vlm_rl.rollout.server.process import (
     GRAPHED_SEQUENCES,
     LaunchedProcess,
     as_arguments,
     cache_tokens,
-    fused_lora_targets,
     inherited_environment,
     memory_fraction,
     token_bytes,
 )
 from vlm_rl.rollout.vllm.client import Client
+from vlm_rl.rollout.vllm.families import family_flags, lora_targets, max_sequences
 from vlm_rl.settings import Settings
 
 EXTENSION = "vlm_rl_vllm.WeightReceiver"
@@ -32,9 +31,9 @@ def lora_capacity(rank: int) -> int:
     return min(one for one in _LORA_RANKS if one >= rank)
 
 
-def server_arguments(settings: Settings, source: ModelSource, family: ModelFamily, gpu: int | None) -> list[str]:
+def server_arguments(settings: Settings, source: ModelSource, policy: Policy, gpu: int | None) -> list[str]:
     """`gpu` is the index of the server's first GPU, or None on a CPU."""
-    rollout, text_config, size = settings.rollout, family.text_config, settings.rollout.tensor_parallel
+    rollout, text_config, size = settings.rollout, policy.family.text_config, settings.rollout.tensor_parallel
     flags: dict[str, Any] = {
         "revision": source.revision,
         "dtype": source.dtype,
@@ -49,22 +48,21 @@ def server_arguments(settings: Settings, source: ModelSource, family: ModelFamil
         "enforce-eager": gpu is None or not rollout.cuda_graphs,
         "disable-uvicorn-access-log": True,
         "disable-log-stats": True,
+        **family_flags(policy, source.dtype, on_gpu=gpu is not None),
     }
-    if isinstance(family, QwenVL):
-        flags["mm-processor-kwargs"] = json.dumps({"do_resize": False})  # the trainer has done it
-        flags["mm-device-do-normalize"] = True
     if rollout.kv_cache_mb or gpu is None:
         tokens = cache_tokens(rollout, text_config, source.dtype)
         flags["kv-cache-memory-bytes"] = tokens * token_bytes(text_config, source.dtype)
     if source.lora.rank:
         flags |= {"enable-lora": True, "max-lora-rank": lora_capacity(source.lora.rank)}
-        flags["lora-target-modules"] = fused_lora_targets(text_config)
+        flags["lora-target-modules"] = lora_targets(text_config, gpu)
     if gpu is None:
         flags["compilation-config"] = json.dumps({"custom_ops": ["none"]})
         flags["gpu-memory-utilization"] = 0.01  # it would want this share of the host's memory free, and use none
     else:
         flags["device-ids"] = ",".join(map(str, range(gpu, gpu + size)))
-        flags["gpu-memory-utilization"] = memory_fraction(rollout) or 0.9  # its own 1 leaves no room for a bucket
+        flags["gpu-memory-utilization"] = share = memory_fraction(rollout) or 0.9  # its 1 leaves no room for a bucket
+        flags["max-num-seqs"] = max_sequences(policy, rollout, gpu, share)
         flags["max-cudagraph-capture-size"] = GRAPHED_SEQUENCES if rollout.cuda_graphs else None
         flags["enable-sleep-mode"] = rollout.shares_gpus
     return ["serve", source.base, *as_arguments(flags), *rollout.server_args]

@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors.torch import save
 
+from vlm_rl.rollout.server.client import ServerError
 from vlm_rl.rollout.server.server import ADAPTER, ManagedServer
 from vlm_rl.rollout.server.transports import BroadcastGroup, handles, on_disk
 from vlm_rl.rollout.server.weights import Adapter, Bucket
@@ -31,6 +32,9 @@ class Server(ManagedServer):
 
     def _take_over(self) -> tuple[int, str]:
         self._lacks_cache = False
+        model = self.client.on_workers("get_model_inspection")
+        if model.startswith("Gemma3") and "backend=CPUAttentionBackendImpl" in model:  # a GPU's kernels are checked
+            raise ServerError("its CPU kernels read Gemma 3's images causally: use a GPU, or set rollout=embedded")
         self.client.on_workers("update_config", overrides={"load_config": {"load_format": "auto"}})  # not "dummy"
         if self.process:  # /server_info takes seconds
             return self.settings.tensor_parallel, self.device.type

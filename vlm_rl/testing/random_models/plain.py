@@ -79,6 +79,7 @@ def gemma3(text: Json, vision: Json, *, tokens_per_image: int, first_trailing_id
     tokenizer = byte_tokenizer(
         leading=["<pad>", "<eos>", "<bos>", "<unk>", "<start_of_turn>", "<end_of_turn>"],
         trailing=list(image_tokens.values()),
+        unreachable=["\n" * count for count in range(1, 5)],  # vLLM looks them up when it starts
         first_trailing_id=first_trailing_id,
         prepend="<bos>",  # and the template writes one too
     )
@@ -110,6 +111,8 @@ def gemma3(text: Json, vision: Json, *, tokens_per_image: int, first_trailing_id
             "image_processor_type": "Gemma3ImageProcessor",
             "processor_class": "Gemma3Processor",
             "size": {"height": vision["image_size"], "width": vision["image_size"]},
+            "image_mean": [0.5] * 3,
+            "image_std": [0.5] * 3,
         },
         "processor_config.json": {"processor_class": "Gemma3Processor", "image_seq_length": tokens_per_image},
         "generation_config.json": {

@@ -38,12 +38,16 @@ def byte_tokenizer(
     *,
     leading: Sequence[str] = (),
     trailing: Sequence[str] = (),
+    unreachable: Sequence[str] = (),
     first_trailing_id: int = 0,
     not_special: Collection[str] = (),
     prepend: str | None = None,
 ) -> Tokenizer:
-    """The order of ids is `leading` control tokens, bytes, merges, filler up to `first_trailing_id`, `trailing`."""
-    tokens = [*leading, *LEARNED_TOKENS]
+    """The order of ids is `leading` control tokens, bytes, merges, filler up to `first_trailing_id`, `trailing`.
+
+    The filler starts with `unreachable`, which no text encodes to.
+    """
+    tokens = [*leading, *LEARNED_TOKENS, *unreachable]
     tokens += [f"Ġ{number}" for number in range(len(tokens), first_trailing_id)]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, MERGES))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
