@@ -33,7 +33,7 @@ from vlm_rl.models.parts import add_lora, choose_trainable, lora_layers, vision_
 from vlm_rl.models.plain_policy import PlainPolicy
 from vlm_rl.models.policy import FastPolicy, Policy
 from vlm_rl.models.trained import EXPORT_FILE, ExportRecord, ModelSource, check_weights, find_checkpoint
-from vlm_rl.models.updates import TOLERATED_ERROR, Update, add_checkpoint
+from vlm_rl.models.updates import TOLERATED_ERROR, Update, add_checkpoint, is_tied, set_tied
 from vlm_rl.models.vision_cache import VisionCache, cache_folder_for
 from vlm_rl.models.weights import WeightSource
 from vlm_rl.settings import LoraSettings, ModelSettings
@@ -169,7 +169,10 @@ class ModelLoader:
             else:
                 choose_trainable(model := self._empty_model(), self.settings)
                 value_head = {}
-        self.update.changed, value_head = broadcast((self.update.changed, value_head))
+        self.update.changed, value_head, tied = broadcast((self.update.changed, value_head, is_tied(model)))
+        if tied != is_tied(model):  # transformers keeps a checkpoint's own head, even if the config ties it
+            set_tied(model, tied)
+            model.get_output_embeddings().requires_grad_(model.get_input_embeddings().weight.requires_grad)
         kept = move_to_meta(model, self.device)
         policy = self._as_policy(model, with_values, value_head)
         return policy, FirstRankWeights(policy, {f"model.{name}": weight for name, weight in kept.items()})

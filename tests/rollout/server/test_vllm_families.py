@@ -15,6 +15,7 @@ from tests.reference import Reference
 from tests.rollout.server.servers import KEY, largest_gap, opened, start_server, train_mixed
 from vlm_rl.config import compose
 from vlm_rl.errors import UserError
+from vlm_rl.models.families.internvl import InternVL
 from vlm_rl.models.families.loading import load_family
 from vlm_rl.models.trained import ModelSource
 from vlm_rl.models.weights import stored_names, trained_weights
@@ -110,6 +111,7 @@ def test_the_server_equals_transformers_after_full_and_lora_updates(server, tmp_
     data = write_rows(tmp_path / "rows.parquet", with_video=policy.family.video_marker is not None)
     own = [f"data.train={data}", "trainer.total_steps=2", "trainer.groups_per_batch=4", "algorithm.group_size=2"]
     own += ["env._target_=tests.multimodal.LookAgain", "rollout.sync=disk"]
+    own += ["nproc=2"] * isinstance(policy.family, InternVL)  # only the first rank reads its head
     assert largest_gap(train_mixed(model, tmp_path / "run", *attach, *own)) < 1e-3
 
 
