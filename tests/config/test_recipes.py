@@ -69,9 +69,9 @@ def test_a_recipe_trains_and_evaluates(tiny, tmp_path, monkeypatch, recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_for_many_gpus_samples_with_sglang(recipe):
+def test_a_recipe_for_many_gpus_samples_on_a_server(recipe):
     settings = settings_of(recipe)
-    assert (settings.rollout.name == "sglang") == (settings.nproc > 2 or settings.backend.name == "megatron")
+    assert (settings.rollout.name != "embedded") == (settings.nproc > 2 or settings.backend.name == "megatron")
 
 
 @pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe.startswith("geo3k_grpo_")])

@@ -65,9 +65,8 @@ RECIPES = {
             grounding_grpo_qwen3vl_4b nlvr2_grpo_qwen3vl_4b video_grpo_qwen3vl_4b vqa_grpo_gemma3_4b
             vqa_grpo_internvl3_2b vqa_grpo_qwen35_4b vqa_grpo_qwen3vl_4b zoom_grpo_qwen3vl_4b
             extract_grpo_qwen3vl_4b ocr_grpo_qwen3vl_4b""",
-        (1, 141): "vqa_grpo_qwen35_35b_a3b",
         (2, 80): "geospot_ppo_qwen3vl_4b",
-        (4, 80): "geospot_ppo_qwen2vl_7b",
+        (4, 80): "geospot_ppo_qwen2vl_7b vqa_grpo_qwen35_35b_a3b",
         (8, 80): "geo3k_grpo_qwen25vl_7b geo3k_grpo_qwen3vl_4b geospot_ppo_qwen3vl_32b_lora_megatron",
         (32, 80): "geo3k_grpo_qwen3vl_30b_a3b_megatron geo3k_grpo_qwen3vl_32b_megatron",
     }.items()
@@ -90,6 +89,7 @@ VARIANTS = {
         "backend.gradient_checkpointing=false",
     ),
     "32b_full_16": Case(_VQA, 16, 80, f"{_32B} {_FULL} rollout.memory_fraction=0.4 trainer.groups_per_batch=128"),
+    "35b_embedded": Case("vqa_grpo_qwen35_35b_a3b", 1, 141, "rollout=embedded rollout.tensor_parallel=1"),
     "32b_lora_4": Case(_VQA, 4, 80, _32B),
 }
 CASES = RECIPES | VARIANTS
