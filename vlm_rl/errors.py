@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from signal import SIGINT
 
 
@@ -47,7 +48,8 @@ def explained_shortages() -> Iterator[None]:
         raise UserError(
             f"out of memory: {str(error).partition('. ')[0] or 'an allocation failed'}.\n"
             "To train in less: lower backend.max_tokens_per_pack or model.max_pixels, set "
-            "backend.gradient_checkpointing=true, model.lora.rank=16 or backend.cpu_offload=true, or raise nproc.\n"
+            "backend.gradient_checkpointing=true, model.lora.rank=16 or backend.cpu_offload=true, or raise nproc. "
+            "Under LoRA, model.quantization=nf4 keeps the decoder in 4 bits.\n"
             "To sample in less: lower rollout.kv_cache_mb. `python -m vlm_rl.check` estimates each part."
         ) from None
     except OSError as error:
@@ -62,6 +64,11 @@ def refuse_any(*faults: tuple[bool, str]) -> None:
     for present, message in faults:
         if present:
             raise UserError(message)
+
+
+def require_bitsandbytes(setting: str) -> None:
+    if not find_spec("bitsandbytes"):
+        raise UserError(f"{setting} needs bitsandbytes: install the `bitsandbytes` extra, or pip install bitsandbytes")
 
 
 @contextmanager

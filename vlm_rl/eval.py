@@ -85,7 +85,7 @@ def _evaluate_models(
         other = replace(settings.model, path=str(settings.eval.baseline), revision=None)
         loaders.append(build.open_for_sampling(other, "eval.baseline", like=loader))
     elif settings.eval.baseline is None and (loader.checkpoint or loader.adapter):
-        base = replace(settings.model, path=source.base, revision=source.revision)
+        base = replace(settings.model, path=source.base, revision=source.revision, quantization=source.quantization)
         loaders.append(build.open_for_sampling(base, like=loader))
     for one in loaders:
         for own in (dataset, *tasks.val_sets.values()):

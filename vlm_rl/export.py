@@ -61,7 +61,7 @@ def export(
                 shutil.move(path, out)
         else:
             partial.rename(out)
-    for note in (*_on_serving(loader, out), *steps_left_to_the_user(loader.family, loader.source.input)):
+    for note in (*_on_serving(loader, out, adapter), *steps_left_to_the_user(loader.family, loader.source.input)):
         tell(note)
     return checkpoint
 
@@ -86,21 +86,37 @@ def _write(loader: "ModelLoader", adapter: bool, source: ModelSource, folder: Pa
     export_files.write_generation_config(base, family, len(model.get_output_embeddings().weight), folder)
     trained_whole = bool(loader.checkpoint) and source.dtype == "float32" and not source.lora.rank
     is_fragile = trained_whole or loader.update.rounding_error > TOLERATED_ERROR
-    ExportRecord(loader.trained_input, is_fragile and loader.dtype == "float32").write(folder)
+    needs_float32 = is_fragile and loader.dtype == "float32"
+    ExportRecord(loader.trained_input, needs_float32, loader.quantization, source.dtype).write(folder)
 
 
-def _on_serving(loader: "ModelLoader", out: Path) -> Iterator[str]:
+def _on_serving(loader: "ModelLoader", out: Path, adapter: bool) -> Iterator[str]:
+    if loader.quantization:
+        yield _on_quantized_base(loader, adapter)
     if not (error := loader.update.rounding_error):
         return
     loss = f"bfloat16 makes an error of {error:.1%} of the merged update"
     unmerged = "its base in bfloat16 with the adapter unmerged" + (" (export with --adapter)" * bool(loader.checkpoint))
-    if loader.dtype == "float32":
+    if loader.quantization:
+        yield f"The weights are in {loader.dtype}, and {loss}. Without loss, serve an export in float32."
+    elif loader.dtype == "float32":
         yield (
             f"The weights are in float32, since {loss}. To serve it without loss, keep float32, as in "
             f"`vllm serve {out} --dtype float32`, or serve {unmerged}."
         )
     else:
         yield f"As asked, the weights are rounded: {loss}. Without loss, use --dtype float32, or serve {unmerged}."
+
+
+def _on_quantized_base(loader: "ModelLoader", adapter: bool) -> str:
+    from vlm_rl.models.quantization import unquantized_modules
+
+    if not adapter:
+        return "The adapter is merged into the values of its 4-bit base. Quantizing them again would round it away."
+    return (
+        "The adapter was trained on a 4-bit base. Outside vlm_rl, load that with BitsAndBytesConfig(load_in_4bit=True, "
+        f'bnb_4bit_quant_type="nf4", llm_int8_skip_modules={unquantized_modules(loader.family.files.config)}).'
+    )
 
 
 def _check_adapter_is_all(checkpoint: Path, source: ModelSource) -> None:

@@ -9,7 +9,7 @@ from vlm_rl.settings import TrainerSettings
 from vlm_rl.types import TOOL_FAULTS, TOOL_SUCCESSES, EpisodeSummary, GroupSummary, Metrics
 
 # In nats per token, on average. Rounding alone stays well under these.
-PARITY_BOUNDS = {"float32": 1e-3, "bfloat16": 0.1}
+PARITY_BOUNDS = {"float32": 1e-3, "bfloat16": 0.1, "float16": 0.1}
 _STALE_BOUND = 1.0  # a few healthy updates never move the policy this far
 
 
@@ -60,7 +60,8 @@ class Guards:
             reason = episodes[0].info.get("error", "no reason given")
             raise LastingFault(f"every reward failed for {self._patience} steps. Fix this first: {reason}")
         self._check_tools(episodes)
-        if self._lasts("gradients", metrics.get("optim/skipped") == 1):
+        # An overflow is no fault while the loss scale can still fall.
+        if self._lasts("gradients", metrics.get("optim/skipped") == 1 and not metrics.get("optim/overflow")):
             raise LastingFault(
                 f"the loss or gradient was not finite for {self._patience} steps: lower optim.lr, and check the rewards"
             )

@@ -22,6 +22,7 @@ from vlm_rl.config.stored import stored_values
 from vlm_rl.config.validation import validate_training
 from vlm_rl.errors import UserError
 from vlm_rl.job.launch import count_ranks, launch, under_torchrun
+from vlm_rl.job.precision import check_training
 from vlm_rl.job.steps import announce_steps, with_steps
 from vlm_rl.models.trained import checkpoints_in
 from vlm_rl.report import refresh
@@ -49,7 +50,8 @@ def train(settings: Settings) -> float | None:
         log.info(settings.about)
     if not settings.data.train:  # said here, since starting ranks takes torch
         raise UserError("data.train is not set: give data.train=FILE.parquet, or choose a +recipe (--help lists them)")
-    settings.backend.check_ranks(count_ranks(settings))
+    settings.backend.check_ranks(ranks := count_ranks(settings))
+    check_training(settings, ranks, settings.model.dtype)
     gc.collect()  # an earlier job of a sweep may have left its model in a reference cycle
     folder = Path(settings.output_dir)
     job = partial(launch, partial(run_rank, go_on=resume_command(folder)), settings)

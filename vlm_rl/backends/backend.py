@@ -16,6 +16,7 @@ from torch import Tensor
 
 from vlm_rl.algorithms.batch import Batch, Targets
 from vlm_rl.backends.balancing import Placement
+from vlm_rl.backends.loss_scale import PREFIX, LossScale
 from vlm_rl.backends.micro_batches import by_image, evened, micro_batches, views_apart, with_views
 from vlm_rl.backends.optimizer import Rates, learning_rates
 from vlm_rl.errors import UserError
@@ -53,7 +54,7 @@ class Backend(ABC):
         self.policy, self._settings, self._place = policy, settings, (replica, replicas)
         self.last_step = 0  # the latest in which the optimiser has begun to step
         self._trained = trained_weights(policy)
-        self._start_scale = 0.0
+        self._start_scale, self._loss_scale = 0.0, LossScale(policy.model.dtype)
         self._reference_adapters: list[Tensor] = []
         # Then the reference is the policy with its adapters switched off, or with earlier values of them.
         own = [name for name in self._trained if name.startswith("model.")]
@@ -90,15 +91,16 @@ class Backend(ABC):
                 first_logprobs.extend(_by_episode(micro_batch, scores.logprobs))
             value, metrics = loss(scores, targets, episode_index.to(device), count)
             shares.append({"loss/total": value.detach(), **metrics})
-            return value * (1 + 0 * value.detach())  # a loss that is not finite spoils the gradient, and is skipped
+            # A loss that is not finite spoils the gradient, and is skipped.
+            return value * (self._loss_scale.value + 0 * value.detach())
 
         old_logprobs = _joined(self._pass(batch, loss_of, reference=False).to_owners(first_logprobs))
         rates, self.last_step = learning_rates(self._settings, step), step
         norm = self._step(rates, critic_only)
         self.policy.weights_changed()
         skipped = float(not math.isfinite(norm))
-        metrics = {"grad_norm": norm, "optim/lr": rates.actor, "optim/skipped": skipped}
-        return Step(metrics | self._totals(shares), old_logprobs)
+        metrics = {"grad_norm": norm, "optim/lr": rates.actor, "optim/skipped": skipped} | self._totals(shares)
+        return Step(metrics | self._loss_scale.update(metrics.get("loss/total", 0.0), norm), old_logprobs)
 
     @torch.no_grad()
     def reset_reference(self) -> None:
@@ -117,7 +119,7 @@ class Backend(ABC):
         """Write the weights that differ from the base model's, and the optimiser's state."""
         inherited = self._stored_weights(sorted(self.policy.inherited - self._trained.keys()))
         write_shards(chain(inherited, self._masters()), folder, WEIGHTS_FILE)
-        write_shards(self._moments(), folder, OPTIMIZER_FILE)
+        write_shards(chain(self._moments(), self._loss_scale.state_dict().items()), folder, OPTIMIZER_FILE)
 
     @torch.no_grad()
     def load(self, folder: Path, with_optimizer: bool = True) -> None:
@@ -127,7 +129,9 @@ class Backend(ABC):
         for name, weight in self._trained.items():
             if name not in weights or weights[name].shape != weight.shape:
                 raise UserError(f"{folder} did not train this model's {name}: resume with the settings it had")
-        self._restore(weights, read_shards(folder, OPTIMIZER_FILE) if with_optimizer else {})
+        state = read_shards(folder, OPTIMIZER_FILE) if with_optimizer else {}
+        self._loss_scale.load_state_dict(state)
+        self._restore(weights, {label: state[label] for label in state if not label.startswith(PREFIX)})
         self.policy.weights_changed()
 
     @abstractmethod
@@ -143,7 +147,7 @@ class Backend(ABC):
 
     @abstractmethod
     def _step(self, rates: Rates, critic_only: bool) -> float:
-        """Clip, step and clear the gradients. Returns their norm; if it is not finite, nothing has changed."""
+        """Unscale, clip, step and clear the gradients. Returns their norm; if it is not finite, nothing changed."""
 
     @abstractmethod
     def _local_weights(self) -> list[Tensor]:
@@ -159,7 +163,10 @@ class Backend(ABC):
 
     @abstractmethod
     def _moments(self) -> NamedShards:
-        """Likewise `NAME:exp_avg`, `NAME:exp_avg_sq` and the scalar `NAME:step`, of the weights that have stepped."""
+        """Likewise `NAME:exp_avg`, `NAME:exp_avg_sq` and the scalar `NAME:step`, of the weights that have stepped.
+
+        The 8-bit optimiser has bitsandbytes' keys instead.
+        """
 
     @abstractmethod
     def _restore(self, weights: Mapping[str, Tensor], moments: Mapping[str, Tensor]) -> None:

@@ -1,7 +1,7 @@
 """What the optimisers of all backends share: AdamW's parameter groups, clipping, and the learning-rate schedule."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +15,20 @@ class Rates(NamedTuple):
     critic: float
 
 
-def build_adamw(actor: Iterable[Tensor], critic: Iterable[Tensor], settings: OptimSettings) -> torch.optim.AdamW:
+def build_adamw(
+    actor: Iterable[Tensor], critic: Iterable[Tensor], settings: OptimSettings, embeddings: Collection[Tensor] = ()
+) -> torch.optim.Optimizer:
     """The critic's weights have their own learning rate, and no weight decay."""
     groups = [
         {"params": list(actor), "is_critic": False, "weight_decay": settings.weight_decay},
         {"params": list(critic), "is_critic": True, "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, betas=(settings.betas[0], settings.betas[1]), eps=settings.eps, fused=True)
+    betas = (settings.betas[0], settings.betas[1])
+    if settings.name == "adamw_8bit":
+        from vlm_rl.backends.adamw_8bit import AdamW8bitExceptEmbeddings
+
+        return AdamW8bitExceptEmbeddings(groups, embeddings, betas=betas, eps=settings.eps)
+    return torch.optim.AdamW(groups, betas=betas, eps=settings.eps, fused=True)
 
 
 def prepare_step(
@@ -30,6 +37,7 @@ def prepare_step(
     rates: Rates,
     critic_only: bool,
     norm_of: Callable[[list[Tensor]], Tensor | float],
+    loss_scale: float = 1.0,
 ) -> float:
     """Sets the learning rates of `build_adamw`'s groups, and clips their gradients. Returns the norm before clipping.
 
@@ -41,9 +49,10 @@ def prepare_step(
             for weight in group["params"]:
                 weight.grad = None
     gradients = [weight.grad for group in groups for weight in group["params"] if weight.grad is not None]
-    norm = float(norm_of(gradients))
-    if gradients and settings.max_grad_norm < norm < math.inf:
-        torch._foreach_mul_(gradients, settings.max_grad_norm / norm)
+    norm = float(norm_of(gradients)) / loss_scale
+    clipping = settings.max_grad_norm / norm if settings.max_grad_norm < norm < math.inf else 1.0
+    if gradients and clipping / loss_scale != 1:
+        torch._foreach_mul_(gradients, clipping / loss_scale)
     return norm
 
 

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 4  # 2: checksums, and a tensor file for each rank. 3: callbacks' states. 4: the warm start's end
 _WARM_START_FOLDER, _REFERENCE_FOLDER = "warm_start_weights", "reference"
+_OLDER_IDENTITY = {"model.quantization": None, "optim.name": "adamw"}  # of a checkpoint that does not store them
 _PARSE_ERRORS = (ValueError, KeyError, TypeError, SafetensorError)
 
 
@@ -199,7 +200,7 @@ class Checkpoints:
         """Return the checkpoint's state, or raise if it does not match this run."""
         state = _read_state(folder)
         self._branched_from = state["branched_from"] if self._is_own(folder) else str(folder.resolve())
-        for key, then in state["identity"].items():
+        for key, then in (_OLDER_IDENTITY | state["identity"]).items():
             now = self._identity.get(key, then)
             if not (now.startswith(then) if "fingerprint" in key else now == then):  # an older one has fewer digits
                 raise UserError(

@@ -25,12 +25,13 @@ from vlm_rl.data.router import Router
 from vlm_rl.data.sampler import DataSampler
 from vlm_rl.envs.model_aware import introduce
 from vlm_rl.envs.mutation import has_own_step, refuse_changed_state
-from vlm_rl.errors import BadRow, UserError
+from vlm_rl.errors import BadRow, UserError, require_bitsandbytes
 from vlm_rl.evaluation import Evaluation, Evaluator
 from vlm_rl.evaluation.teacher import with_kl
 from vlm_rl.evaluation.training_rows import ALWAYS_COMPARED
 from vlm_rl.guards import Guards
 from vlm_rl.job.first_prompt import describe_prompt
+from vlm_rl.job.precision import as_opened, check_sampling, check_training
 from vlm_rl.job.tasks import TaskCheck, Tasks
 from vlm_rl.job.trained_rows import FINGERPRINT, leave_out_rows_of
 from vlm_rl.job.views import ViewLoader
@@ -67,7 +68,8 @@ def open_model(settings: ModelSettings, key: str = "model.path", like: ModelLoad
     on_gpu = loader.device.type == "cuda"
     hardware = torch.cuda.get_device_name() if on_gpu else f"the CPU with {torch.get_num_threads()} thread(s)"
     ranks = f", in each of {world_size()} ranks" if world_size() > 1 else ""
-    log.info(f"model: {settings.path}, in {loader.dtype} on {hardware}{ranks}")
+    decoder = f" with an {loader.quantization} decoder" if loader.quantization else ""
+    log.info(f"model: {settings.path}, in {loader.dtype}{decoder} on {hardware}{ranks}")
     return loader
 
 
@@ -93,6 +95,7 @@ def open_engine(policy: Policy, loader: ModelLoader, settings: Settings) -> Engi
 @contextmanager
 def sampling_engine(loader: ModelLoader, settings: Settings) -> Iterator[tuple[Policy, Engine]]:
     """A model ready to sample with any engine, for the commands that do not train."""
+    check_sampling(as_opened(settings, loader.source))
     if settings.rollout.name == "embedded":
         policy = loader.load_policy(merge_lora=False)
         yield policy, build_engine(policy, settings)
@@ -208,6 +211,9 @@ def build_trainer(
     """Everything that can be refused is checked before the weights load."""
     assert settings.output_dir
     run = Path(settings.output_dir)
+    check_training(as_opened(settings, loader.source), world_size(), loader.dtype)
+    if settings.optim.name == "adamw_8bit":
+        require_bitsandbytes("optim.name=adamw_8bit")
     settings.rollout.check_installed(loader.device.type == "cuda")
     with shared_errors():
         algorithm, view_loader, callbacks = load_hooks(settings, loader, len(tasks.envs) > 1)
@@ -306,6 +312,8 @@ def _identity(settings: Settings, train: dict[str, Any], loader: ModelLoader) ->
         "model.lora": asdict(settings.model.lora),
         "model.freeze_vision": settings.model.freeze_vision,
         "model.train_projector": settings.model.train_projector,
+        "model.quantization": loader.quantization,
+        "optim.name": settings.optim.name,
         "algorithm.name": settings.algorithm.name,
         "seed": settings.seed,
         "the number of rows in data.train": train["rows"],

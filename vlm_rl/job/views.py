@@ -39,7 +39,7 @@ class ViewLoader:
     def _open(self, name: str) -> ModelLoader:
         view, model = self._views[name], self._settings.model
         key = "algorithm.teacher" if name == TEACHER else f"algorithm.views.{name}.model"
-        frozen = replace(model.for_inference(), vision_cache_dir=None)
+        frozen = replace(model.for_inference(), vision_cache_dir=None, quantization=None)  # it is as it was trained
         max_pixels = view.max_pixels or model.max_pixels
         own = replace(frozen, path=str(view.model), revision=None, max_pixels=max_pixels)
         loader = ModelLoader(own, key, like=self._policy)

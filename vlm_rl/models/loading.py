@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import AutoModelForImageTextToText
 from transformers.utils import cached_file
 
-from vlm_rl.errors import UserError
+from vlm_rl.errors import UserError, require_bitsandbytes
 from vlm_rl.models.adapters import base_of, has_own_tokenizer, is_adapter_folder, own_template
 from vlm_rl.models.devices import choose_device
 from vlm_rl.models.families.base import FastFamily, ModelFamily, kv_shape
@@ -32,6 +32,8 @@ from vlm_rl.models.ops.self_check import check_flash_attention, fused_kernels_ag
 from vlm_rl.models.parts import add_lora, choose_trainable, lora_layers, vision_parameters
 from vlm_rl.models.plain_policy import PlainPolicy
 from vlm_rl.models.policy import FastPolicy, Policy
+from vlm_rl.models.precision import choose_dtype, choose_quantization
+from vlm_rl.models.quantization import cast_unquantized, quantizable_layers, quantize, round_to_nf4
 from vlm_rl.models.trained import EXPORT_FILE, ExportRecord, ModelSource, check_weights, find_checkpoint
 from vlm_rl.models.updates import TOLERATED_ERROR, Update, add_checkpoint, is_tied, set_tied
 from vlm_rl.models.vision_cache import VisionCache, cache_folder_for
@@ -88,10 +90,15 @@ class ModelLoader:
         if like is None and key == "model.path":
             check_input(chosen, self.family, settings.path)
         chosen = replace(chosen, chat_template_kwargs=self.family.chat.arguments)
-        self.dtype = self._choose_dtype(record.needs_float32)
-        # Merging into bfloat16 would round part of the update away, so new adapters begin as the old ones.
-        continues = self.dtype != "float32" and bool(settings.lora.rank and (self.adapter or self._start.lora.rank))
-        self.source = ModelSource(base, revision, settings.lora, self.dtype, chosen, continues, self._start.saw_video)
+        text = self.family.text_config
+        self.dtype = choose_dtype(settings, self.device, text, record, quiet=to_export)
+        self.quantization = choose_quantization(settings, text, record, not (self.checkpoint or self.adapter))
+        # Merging into fewer bits would round part of the update away, so new adapters begin as the old ones.
+        rounds = self.dtype != "float32" or bool(self.quantization)
+        continues = rounds and bool(settings.lora.rank and (self.adapter or self._start.lora.rank))
+        self.source = ModelSource(
+            base, revision, settings.lora, self.dtype, chosen, continues, self._start.saw_video, self.quantization
+        )
         self.trained_input = trained
         self._warn_of_change(trained or chosen, chosen)
         self.family.trained_keep_images = chosen.keep_images
@@ -119,20 +126,12 @@ class ModelLoader:
 
     def _record(self) -> ExportRecord:
         if self.checkpoint:
-            return ExportRecord(self._start.input, self._start.dtype == "float32")
+            start = self._start
+            return ExportRecord(start.input, start.dtype == "float32", start.quantization, start.dtype)
         where = (self.adapter, None) if self.adapter else (self._start.base, self._start.revision)
         quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
         file = cached_file(where[0], EXPORT_FILE, revision=where[1], **quietly)
         return ExportRecord.read(Path(file)) if file else ExportRecord()
-
-    def _choose_dtype(self, needs_float32: bool) -> str:
-        has_bfloat16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        name, rounds = self.settings.dtype, f"bfloat16 rounds away part of what {self.settings.path} has learned"
-        if needs_float32 and name == "bfloat16" and not self._to_export:
-            log.warning(f"{rounds}: model.dtype=float32 keeps it")
-        elif needs_float32 and name == "auto" and has_bfloat16:
-            log.warning(f"{rounds}, so it runs in float32. model.dtype=bfloat16 is faster and takes half the memory")
-        return name if name != "auto" else "bfloat16" if has_bfloat16 and not needs_float32 else "float32"
 
     def _check_adapters_files(self, folder: Path) -> None:
         files = self.family.files
@@ -153,6 +152,8 @@ class ModelLoader:
         model, value_head = self._load_trainable(merge_lora)
         if merge_lora:
             self._refuse_untied()
+        if self.quantization:
+            quantize(model, self.device)
         return self._as_policy(model.to(self.device), with_values, value_head)
 
     def load_on_meta(self, with_values: bool = False, merge_lora: bool = True) -> tuple[Policy, WeightSource]:
@@ -180,19 +181,27 @@ class ModelLoader:
     def load_model(self, merge_lora: bool = True) -> tuple[Any, dict[str, Tensor]]:
         """Return a transformers model (or its peft wrapper, if not merged), and the checkpoint's value head.
 
-        Adapters that the run continues are left in `update`.
+        Adapters that the run continues are left in `update`. Layers that are to be quantized are still as stored,
+        or have their 4-bit values if the model is for an export.
         """
+        dtype = getattr(torch, self.dtype)
+        if self.quantization:
+            require_bitsandbytes(f"model.quantization={self.quantization}")
         if self.checkpoint:
             check_weights(self.checkpoint)
         with self._explained_errors():
             model, report = AutoModelForImageTextToText.from_pretrained(
                 self._start.base,
                 revision=self._start.revision,
-                dtype=getattr(torch, self.dtype),
+                dtype="auto" if self.quantization else dtype,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are reported here
             )
         self._check_loaded(report)
+        if self.quantization:
+            cast_unquantized(model, dtype)
+            if self._to_export and merge_lora:
+                round_to_nf4(model, dtype)
         self.update, value_head = add_checkpoint(model, self.checkpoint) if self.checkpoint else (Update(), {})
         if self.adapter:
             from vlm_rl.models.peft_weights import add_adapter
@@ -218,6 +227,8 @@ class ModelLoader:
     def _load_trainable(self, merge_lora: bool) -> tuple[Any, dict[str, Tensor]]:
         model, value_head = self.load_model(merge_lora)
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        if self.quantization:
+            self._refuse_changed_decoder(model)
         if self.dtype != "float32" and not self._resumes and self.update.rounding_error > TOLERATED_ERROR:
             more = ", or go on training it, with a model.lora of at least its rank and its layers" * merge_lora
             raise UserError(
@@ -228,6 +239,18 @@ class ModelLoader:
         if merge_lora:
             self.update.start_adapters(model)
         return model, value_head
+
+    def _refuse_changed_decoder(self, model: Any) -> None:
+        """A checkpoint could not store such weights, and quantizing would round a merged adapter away."""
+        layers = (name.removesuffix(".base_layer") for name, _ in quantizable_layers(model))
+        if any(f"{name}.weight" in self.update.changed for name in layers):
+            reason = f"changes weights that model.quantization={self.quantization} rounds to 4 bits"
+            if self.source.continues_adapter:
+                raise UserError(
+                    f"merging the adapter of {self.settings.path} {reason}: go on training it, with a model.lora of "
+                    "at least its rank and its layers"
+                )
+            raise self._export_first(reason)
 
     def _refuse_untied(self) -> None:
         """Backends, servers and checkpoints all rely on the base's config, in which these weights are tied."""

@@ -60,7 +60,11 @@ def add_lora(model: Any, settings: LoraSettings, full_precision: bool = False) -
     # A pattern, because peft shortens a long list to suffixes.
     pattern = "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in names}))
     config = LoraConfig(r=settings.rank, lora_alpha=alpha, target_modules=pattern)
-    return get_peft_model(model, config, autocast_adapter_dtype=full_precision)
+    wrapper = get_peft_model(model, config, autocast_adapter_dtype=full_precision)
+    for name, weight in model.named_parameters() if not full_precision else ():
+        if is_adapter(name):  # peft goes by the layer's dtype, which is another if it is about to be quantized
+            weight.data = weight.data.to(model.get_input_embeddings().weight.dtype)
+    return wrapper
 
 
 @contextmanager

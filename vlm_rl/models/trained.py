@@ -14,7 +14,7 @@ from vlm_rl.models.inputs import ModelInput
 from vlm_rl.settings import LoraSettings, Settings
 from vlm_rl.utils.disk import checksum
 
-FORMAT_VERSION = 3  # 2: the tensors may lie in several files. 3: all of `ModelInput`
+FORMAT_VERSION = 3  # 2: the tensors may lie in several files. 3: all of `ModelInput`, and the quantization
 BEST = "best"  # in a run's checkpoints/: a link to the step with the best validation reward
 DESCRIPTION_FILE = "model.json"
 EXPORT_FILE, EXPORT_FORMAT_VERSION = "vlm_rl_export.json", 1
@@ -32,6 +32,7 @@ class ModelSource:
     input: ModelInput = field(default_factory=ModelInput)
     continues_adapter: bool = False  # its adapters began as those of the model that the run started from
     saw_video: bool = False  # in its training data
+    quantization: str | None = None  # of the base, under the adapters
 
     def as_json(self) -> dict[str, Any]:
         fields = asdict(self)
@@ -47,7 +48,7 @@ class ModelSource:
             fields |= _kept_by_the_run(folder)
         lora, seen = LoraSettings(**fields["lora"]), ModelInput.from_json(fields)
         history = fields.get("continues_adapter", False), fields.get("saw_video", False)
-        return cls(fields["base"], fields["revision"], lora, fields["dtype"], seen, *history)
+        return cls(fields["base"], fields["revision"], lora, fields["dtype"], seen, *history, fields.get("quantization"))
 
 
 def _kept_by_the_run(checkpoint: Path) -> dict[str, Any]:
@@ -65,6 +66,8 @@ class ExportRecord:
 
     input: ModelInput | None = None  # None: it was not trained here
     needs_float32: bool = False  # bfloat16 would round away too much of what was trained
+    quantization: str | None = None  # of the base that it was trained on
+    dtype: str | None = None  # that it was trained in
 
     def write(self, folder: Path) -> None:
         write_versioned_json(folder / EXPORT_FILE, asdict(self), EXPORT_FORMAT_VERSION)
@@ -72,7 +75,8 @@ class ExportRecord:
     @classmethod
     def read(cls, path: Path) -> "ExportRecord":
         fields = read_versioned_json(path, EXPORT_FORMAT_VERSION)
-        return cls(fields["input"] and ModelInput.from_json(fields["input"]), fields["needs_float32"])
+        seen = fields["input"] and ModelInput.from_json(fields["input"])
+        return cls(seen, fields["needs_float32"], fields.get("quantization"), fields.get("dtype"))
 
 
 def with_command_line(settings: Settings, typed: Collection[str]) -> Settings:

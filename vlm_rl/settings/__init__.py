@@ -38,8 +38,9 @@ class ModelSettings:
     # a hub id, a transformers folder, a run, a checkpoint or a peft adapter
     path: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     revision: str | None = None  # a hub branch, tag or commit
-    # auto: bfloat16 on a GPU that has it, else float32; also float32 for a trained model that bfloat16 would round
-    dtype: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"
+    # auto: bfloat16 on a GPU that has it, float16 on an older GPU, and float32 on a CPU or for a trained model that
+    # 16 bits would round
+    dtype: Annotated[str, one_of("auto", "float32", "bfloat16", "float16")] = "auto"
     device: Annotated[str, one_of("auto", "cpu", "cuda")] = "auto"  # auto: cuda if there is a GPU
     freeze_vision: bool = True  # freeze the vision tower and the projector
     train_projector: bool = False  # train the projector under a frozen tower
@@ -57,6 +58,8 @@ class ModelSettings:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     # by the start of the model's type; `model=NAME` sets it. A model of another type keeps its processor's limit
     default_max_pixels: dict[str, int] = field(default_factory=dict)
+    # nf4: a frozen 4-bit decoder under LoRA; None: the checkpoint's, or else none
+    quantization: Annotated[str, one_of("nf4")] | None = None
 
     def for_inference(self) -> "ModelSettings":
         """Without what only training needs. A checkpoint brings its own adapters."""
@@ -117,6 +120,7 @@ class OptimSettings:
     sft_lr: NonNegativeFloat | None = (
         None  # the learning rate of supervised steps, on the same schedule; None: optim.lr
     )
+    name: Annotated[str, one_of("adamw", "adamw_8bit")] = "adamw"  # adamw_8bit keeps its moments in 8 bits
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from vlm_rl.backends.backend import Backend, Consume
@@ -30,7 +30,8 @@ class FsdpBackend(Backend):
         if with_reference and not self._adapters_only:
             self._reference = build_training_model(start, settings.backend, frozen=True)
         self._model = build_training_model(start, settings.backend)
-        self._optimizer = MasterAdamW(trained_weights(self._model.policy), settings.optim)
+        embeddings = {module.weight for module in self._model.modules() if isinstance(module, nn.Embedding)}
+        self._optimizer = MasterAdamW(trained_weights(self._model.policy), settings.optim, embeddings)
         if settings.backend.gradient_checkpointing:
             recompute_layers(self._model.policy.model)
 
@@ -52,7 +53,7 @@ class FsdpBackend(Backend):
                 model.reshard()
 
     def _step(self, rates: Rates, critic_only: bool) -> float:
-        return self._optimizer.step(rates, critic_only)
+        return self._optimizer.step(rates, critic_only, self._loss_scale.value)
 
     def _local_weights(self) -> list[Tensor]:
         return [local(weight.detach()) for weight in trained_weights(self._model.policy).values()]

@@ -130,7 +130,8 @@ def varlen_attention(
 
 
 def takes_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype == torch.bfloat16 and device not in WITHOUT_FLASH
+    is_half = device.type == "cuda" and dtype in (torch.bfloat16, torch.float16)
+    return is_half and device not in WITHOUT_FLASH and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def looped_attention(
@@ -153,6 +154,9 @@ def looped_attention(
         counts, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True
     ):
         q, k, v = (piece.unflatten(0, (count, -1)).transpose(1, 2) for piece in pieces)
+        if q.is_cuda and (sharing := q.shape[1] // k.shape[1]) > 1:
+            # The memory-efficient kernel takes no shared heads, and torch would hold the whole matrix of scores.
+            k, v = (piece.repeat_interleave(sharing, dim=1) for piece in (k, v))
         own, prefix = q.shape[2], k.shape[2] - q.shape[2] if causal else 0
         if window and window < k.shape[2]:
             mask = torch.ones(own, k.shape[2], dtype=torch.bool, device=q.device).triu(k.shape[2] - own - window + 1)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 Results = Callable[[], Sequence[Tensor]]
 
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 4e-2}  # of a result's norm
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 4e-2, torch.float16: 1e-2}  # of a result's norm
 
 
 def agrees(name: str, fast: Results, plain: Results) -> bool:
