@@ -22,7 +22,7 @@ from vlm_rl.config.stored import stored_values
 from vlm_rl.config.validation import validate_training
 from vlm_rl.errors import UserError
 from vlm_rl.job.launch import count_ranks, launch, under_torchrun
-from vlm_rl.job.precision import check_training
+from vlm_rl.job.precision import check_installed, check_training
 from vlm_rl.job.steps import announce_steps, with_steps
 from vlm_rl.models.trained import checkpoints_in
 from vlm_rl.report import refresh
@@ -52,6 +52,7 @@ def train(settings: Settings) -> float | None:
         raise UserError("data.train is not set: give data.train=FILE.parquet, or choose a +recipe (--help lists them)")
     settings.backend.check_ranks(ranks := count_ranks(settings))
     check_training(settings, ranks, settings.model.dtype)
+    check_installed(settings)
     gc.collect()  # an earlier job of a sweep may have left its model in a reference cycle
     folder = Path(settings.output_dir)
     job = partial(launch, partial(run_rank, go_on=resume_command(folder)), settings)

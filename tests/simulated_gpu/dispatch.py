@@ -56,6 +56,8 @@ def _check(func, facts, args, kwargs, inputs, written):
     hosts = [one for one in inputs if place(one) == "cpu"]
     if facts.cpu_only:
         refuse(f"{func} has no CUDA kernel")
+    if options.card == "T4" and ("varlen_attn" in facts.name or any(one.dtype == torch.bfloat16 for one in written)):
+        refuse(f"{func}: a T4 has neither FlashAttention nor bfloat16")
     if func in _COPIES:
         if hosts and not (args[2:] and args[2]):
             note_wait(

@@ -28,6 +28,7 @@ from vlm_rl.models.families import base, qwen3_5
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.ops.recurrent import TreeMixer
 from vlm_rl.models.policy import FastPolicy
+from vlm_rl.models.quantization import Nf4Linear
 from vlm_rl.models.scores import Scores
 from vlm_rl.rollout.conversation import Conversation
 from vlm_rl.rollout.engine import Completion, Engine
@@ -50,6 +51,7 @@ def as_first_rank(settings):
         (nn.Module, "_call_impl", _once_for_each_shape(nn.Module._call_impl, _of_stateless_block)),
         (FastPolicy, "read_next", _once_for_each_shape(FastPolicy.read_next, _of_decoding)),
         (FastPolicy, "_decode", _once_for_each_shape(FastPolicy._decode, _of_prefill)),
+        (Nf4Linear, "forward", _beside_its_expanded_weight(Nf4Linear.forward)),
         (FastPolicy, "check_reached", lambda *_: None),
         (qwen3_5, "_scan", _once_for_each_shape(qwen3_5._scan, _of_scan)),
         (algorithm, "all_gather_list", _with_later_slots),
@@ -85,6 +87,16 @@ def _model_without_values(loader, merge_lora=True):
         for tensor in (*model.parameters(), *model.buffers()):
             mark(tensor, "cpu")
     return model, {}
+
+
+def _beside_its_expanded_weight(forward):
+    """bitsandbytes allocates that inside its operator, where nothing is counted, unless the rows are few."""
+
+    def call(layer, inputs):
+        _held = layer.dequantized(inputs.dtype)
+        return forward(layer, inputs)
+
+    return call
 
 
 def _once_for_each_size(process):

@@ -38,9 +38,9 @@ from vlm_rl.types import Task
 
 GIB = 1 << 30
 PEAKS_FILE = Path(__file__).with_name("peaks.json")
-USABLE_GIB = {24: 23.6, 80: 79.2, 141: 139.8}  # what torch reports for an RTX 4090, an H100 and an H200
+USABLE_GIB = {16: 14.5, 24: 23.6, 80: 79.2, 141: 139.8}  # what torch reports for a T4, an RTX 4090, an H100 and an H200
 _ROWS = 8
-_IMAGE_SIZE, _FRAME_SIZE = (1280, 1024), (448, 448)
+_IMAGE_SIZE, _SQUARE_SIZE, _FRAME_SIZE = (1280, 1024), (1024, 1024), (448, 448)  # 980 and 1,024 of Qwen3's tokens
 
 
 class Case(NamedTuple):
@@ -48,6 +48,10 @@ class Case(NamedTuple):
     gpus: int
     gb: int
     overrides: str = ""
+
+    @property
+    def is_t4(self):
+        return self.gb == 16
 
 
 # Their long episodes fill the engine's cache with a few groups. Further ones would only take minutes.
@@ -61,6 +65,7 @@ _FEWER_GROUPS = {
 RECIPES = {
     recipe: Case(recipe, gpus, gb, _FEWER_GROUPS.get(recipe, ""))
     for (gpus, gb), recipes in {
+        (1, 16): "extract_grpo_qwen3vl_8b_16gb",
         (1, 24): """caption_grpo_qwen3vl_4b classify_grpo_qwen3vl_4b geospot_ppo_qwen3vl_4b_lora
             grounding_grpo_qwen3vl_4b nlvr2_grpo_qwen3vl_4b video_grpo_qwen3vl_4b vqa_grpo_gemma3_4b
             vqa_grpo_internvl3_2b vqa_grpo_qwen35_4b vqa_grpo_qwen3vl_4b zoom_grpo_qwen3vl_4b
@@ -79,6 +84,7 @@ _FEW = "trainer.groups_per_batch=8 eval.num_episodes=8 trainer.eval_interval=0"
 VARIANTS = {
     "4b_lora": Case(_VQA, 1, 80, _FEW),
     "3b_full": Case(_VQA, 1, 80, f"{_FEW} {_FULL} model=qwen25vl_3b algorithm.kl_coef=0"),
+    "3b_full_8bit": Case(_VQA, 1, 80, f"{_FEW} {_FULL} model=qwen25vl_3b algorithm.kl_coef=0 optim.name=adamw_8bit"),
     "4b_offload": Case(_VQA, 1, 24, f"{_FEW} {_FULL} backend.cpu_offload=true model.vision_cache_mb=128"),
     "4b_lora_no_checkpointing": Case(_VQA, 1, 80, f"{_FEW} backend.gradient_checkpointing=false"),
     "2b_tower_no_checkpointing": Case(
@@ -109,7 +115,8 @@ def settings_for(case, folder):
 def measure(case, folder, real=False):
     """The worst episode, and the peak of each phase in GiB."""
     settings = settings_for(case, folder)
-    settings.data.train = settings.data.val = str(_write_rows(case.recipe.partition("_")[0], Path(folder)))
+    size = _SQUARE_SIZE if case.is_t4 else _IMAGE_SIZE
+    settings.data.train = settings.data.val = str(_write_rows(case.recipe.partition("_")[0], Path(folder), size))
     settings.data.check_rows = 1
     Path(settings.output_dir).mkdir(exist_ok=True)
     if not real:
@@ -117,7 +124,7 @@ def measure(case, folder, real=False):
         from tests.simulated_gpu.install import install
 
         resource.setrlimit(resource.RLIMIT_DATA, (8 * GIB, 8 * GIB))  # a tensor that is real by mistake must fail
-        install(values=False, gpus=8, total_memory=int(USABLE_GIB[case.gb] * GIB))
+        install(values=False, gpus=8, total_memory=int(USABLE_GIB[case.gb] * GIB), card="T4" if case.is_t4 else "H100")
     loader, tasks = ModelLoader(settings.model), Tasks(settings)
     task_check(tasks, loader)
     rows, [name] = tasks.open("train"), tasks.envs
@@ -133,7 +140,8 @@ def plan_for(case, folder, episode):
     """`vlm_rl.check`'s, for the episode that `measure` has found."""
     settings = settings_for(case, folder)
     family, gpu_bytes = ModelLoader(settings.model).family, int(USABLE_GIB[case.gb] * GIB)
-    return Plan(Job(settings, family, "bfloat16", EpisodeSize(**episode), case.gpus, gpu_bytes))
+    dtype = "float16" if case.is_t4 else "bfloat16"
+    return Plan(Job(settings, family, dtype, EpisodeSize(**episode), case.gpus, gpu_bytes))
 
 
 def simulate(case, folder):
@@ -145,12 +153,12 @@ def simulate(case, folder):
 
 
 def _random_model(loader, merge_lora=True):
-    with torch.device(loader.device):
+    with torch.device("cpu" if loader.quantization else loader.device):
         config = copy.deepcopy(loader.family.files.config)
         return AutoModelForImageTextToText.from_config(config, dtype=getattr(torch, loader.dtype)), {}
 
 
-def _write_rows(env, folder):
+def _write_rows(env, folder, size):
     """The env's synthetic rows. Each image is made large, and different from all others."""
 
     def stored(image, size, *marks):
@@ -160,12 +168,12 @@ def _write_rows(env, folder):
         return {"bytes": file.getvalue(), "path": None}
 
     def enlarged(number, row):
-        row = row | {"images": [stored(image, _IMAGE_SIZE, number, place) for place, image in enumerate(row["images"])]}
+        row = row | {"images": [stored(image, size, number, place) for place, image in enumerate(row["images"])]}
         for video in row.get("videos", ()):
             video["video"] = [stored(video["video"][0], _FRAME_SIZE, number, place) for place in range(32)]
         return row
 
-    if not (path := folder / f"{env}.parquet").exists():
+    if not (path := folder / f"{env}_{size[0]}.parquet").exists():
         rows = import_module(f"vlm_rl.envs.{env}.drawn").draw("train", _ROWS)
         write_parquet([enlarged(*pair) for pair in enumerate(rows)], path)
     return path

@@ -9,6 +9,7 @@ The simulation cannot show stream races, NCCL, CUDA IPC, fragmentation, real ker
 """
 
 import threading
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -33,6 +34,16 @@ _H100 = {
     "memory_clock_rate": 2_619_000,
     "memory_bus_width": 5120,
 }
+_T4 = {
+    "name": "simulated T4",
+    "major": 7,
+    "minor": 5,
+    "multi_processor_count": 40,
+    "shared_memory_per_block_optin": 64 << 10,
+    "memory_clock_rate": 5_001_000,
+    "memory_bus_width": 256,
+}
+_CARDS = {"H100": _H100, "T4": _T4}
 
 
 class _Idle:
@@ -57,6 +68,8 @@ class _Idle:
 
 def install(**chosen):
     """For the rest of the process, and in every thread that it starts. `chosen` are `state.options`."""
+    with suppress(ImportError):
+        import bitsandbytes  # noqa: F401 (once it sees a GPU, it would look for CUDA's libraries)
     vars(options).update(chosen)
     torch.compiler.set_stance("force_eager")
     for name, patch in _torch_cuda().items():  # dynamo wants each to be an object of its own
@@ -82,13 +95,14 @@ def install(**chosen):
 
 
 def _torch_cuda():
+    def card():
+        return _CARDS[options.card]
+
     answers = {
-        **dict.fromkeys(["is_available", "is_initialized", "is_bf16_supported"], True),
+        **dict.fromkeys(["is_available", "is_initialized"], True),
         **dict.fromkeys(["_lazy_init", "set_device", "set_stream", "empty_cache", "ipc_collect", "manual_seed_all"]),
         "current_device": 0,
         "current_stream": _Idle(),
-        "get_device_name": _H100["name"],
-        "get_device_capability": (_H100["major"], _H100["minor"]),
         "graph_pool_handle": (0, 1),
         "memory_stats": {},
     }
@@ -99,7 +113,10 @@ def _torch_cuda():
         **dict.fromkeys(["max_memory_allocated", "max_memory_reserved"], lambda *_: memory.peak),
         "reset_peak_memory_stats": lambda *_: setattr(memory, "peak", memory.now),
         "mem_get_info": lambda *_: (options.total_memory - memory.now, options.total_memory),
-        "get_device_properties": lambda *_: SimpleNamespace(total_memory=options.total_memory, **_H100),
+        "get_device_properties": lambda *_: SimpleNamespace(total_memory=options.total_memory, **card()),
+        "get_device_name": lambda *_: card()["name"],
+        "get_device_capability": lambda *_: (card()["major"], card()["minor"]),
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or card()["major"] >= 8,
         "device_count": lambda: options.gpus,
         "synchronize": lambda *_: note_wait("sync", "synchronize"),
         "CUDAGraph": CUDAGraph,

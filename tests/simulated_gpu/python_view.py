@@ -102,6 +102,8 @@ class PythonView(TorchFunctionMode):
                 return args[1].setdefault(id(args[0]), args[0].detach().clone().requires_grad_(args[0].requires_grad))
             if func is Tensor.__reduce_ex__:
                 refuse("a cuda tensor is pickled, and would arrive on the sender's GPU")
+            if func is F.scaled_dot_product_attention and options.card == "T4" and args[0].shape[1] != args[1].shape[1]:
+                refuse("no fused attention kernel of a T4 takes shared heads, so all scores would be held")
             if func is F.scaled_dot_product_attention and not options.values:
                 func = _fused_attention
         where = "cuda" if "cuda" in places else "meta" if "meta" in places else "cpu"

@@ -18,7 +18,7 @@ CUDA, CPU, META = torch.device("cuda", 0), torch.device("cpu"), torch.device("me
 _PRODUCT = "/vlm_rl/"
 _BLOCK = 512  # bytes; CUDA's caching allocator rounds up to it
 
-options = SimpleNamespace(values=True, total_memory=80 << 30, gpus=1)
+options = SimpleNamespace(values=True, total_memory=80 << 30, gpus=1, card="H100")
 counts = Counter()  # launch (by the host), replayed (inside graphs), sync, upload, capture, replay
 launches = Counter()  # by kernel
 waits = Counter()  # syncs and uploads, by source line

@@ -1,15 +1,20 @@
 """Whole jobs take their CUDA branches, in bfloat16 and with graphs. Each job combines several features."""
 
+from importlib.util import find_spec
 from string import ascii_letters
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.helpers import read_metrics
+from tests.processes import require
+from tests.simulated_gpu import state
 from tests.simulated_gpu.tiny_jobs import settings_for, train_and_verify
 from vlm_rl.eval import evaluate
 from vlm_rl.export import export
+from vlm_rl.models.trained import ModelSource
 from vlm_rl.testing.random_models import TINY_FAMILIES
 
 KL, LORA, TOWER = "algorithm.kl_coef=0.1", "model.lora.rank=4", "model.freeze_vision=false"
@@ -55,6 +60,20 @@ def test_a_job_trains(on_gpu, tiny, tmp_path, job):
         assert read_metrics(tmp_path / "run")[-1]["env/second_turn"]
     assert outcome.counts["replay"] or family in WITHOUT_GRAPHS
     assert (outcome.launches["_varlen_attn_backward"] and outcome.launches["paged attention"]) or family == "llava"
+
+
+def train_on_a_t4(*arguments):
+    with patch.object(state.options, "card", "T4"):
+        train_and_verify(*arguments)
+
+
+def test_a_t4_trains_a_4_bit_base_in_float16(on_gpu, tiny, tmp_path):
+    require(find_spec("bitsandbytes"), "install the bitsandbytes extra")
+    small = ("model.quantization=nf4", "optim.name=adamw_8bit", "model.lora.rank=64", ONE_STEP, KL, RECOMPUTE)
+    outcome = on_gpu(train_on_a_t4, tiny("qwen2_5_vl"), tmp_path / "run", *small)
+    assert not outcome.faults, "\n".join(outcome.faults)
+    assert ModelSource.read(tmp_path / "run/checkpoints/step_1").dtype == "float16"
+    assert outcome.counts["replay"] and outcome.launches["gemm_4bit"]
 
 
 def test_graphs_replay_the_real_triton_kernel(on_gpu, tiny, tmp_path):

@@ -11,6 +11,7 @@ from vlm_rl.config import without_synthetic_val
 from vlm_rl.config.validation import validate_training
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.job.launch import count_ranks
+from vlm_rl.job.precision import as_opened, check_installed, check_training
 from vlm_rl.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -24,8 +25,10 @@ def check(settings: Settings) -> None:
         raise UserError("check.signal_rows would be ignored: add +check.signal=true, or remove it")
     ranks = count_ranks(settings)
     settings.backend.check_ranks(ranks)
+    check_training(settings, ranks, settings.model.dtype)
     try:
         settings.rollout.check_installed()
+        check_installed(settings)
     except UserError as error:  # the job may be meant for another machine
         log.warning(f"Warning: training cannot start on this machine: {error}")
 
@@ -48,6 +51,8 @@ def check(settings: Settings) -> None:
     # The user may plan for GPUs that this machine does not have.
     here = replace(settings, model=replace(settings.model, device="cpu")) if settings.check.gpu_memory_gb else settings
     loader = open_model(settings.model) if here is settings else ModelLoader(here.model)
+    settings = as_opened(settings, loader.source)
+    check_training(settings, ranks, loader.dtype)
     if settings.backend.name == "megatron":
         from vlm_rl.backends.megatron import check_model
 

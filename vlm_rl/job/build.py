@@ -25,13 +25,13 @@ from vlm_rl.data.router import Router
 from vlm_rl.data.sampler import DataSampler
 from vlm_rl.envs.model_aware import introduce
 from vlm_rl.envs.mutation import has_own_step, refuse_changed_state
-from vlm_rl.errors import BadRow, UserError, require_bitsandbytes
+from vlm_rl.errors import BadRow, UserError
 from vlm_rl.evaluation import Evaluation, Evaluator
 from vlm_rl.evaluation.teacher import with_kl
 from vlm_rl.evaluation.training_rows import ALWAYS_COMPARED
 from vlm_rl.guards import Guards
 from vlm_rl.job.first_prompt import describe_prompt
-from vlm_rl.job.precision import as_opened, check_sampling, check_training
+from vlm_rl.job.precision import as_opened, check_sampling, check_training, refuse_overflow
 from vlm_rl.job.tasks import TaskCheck, Tasks
 from vlm_rl.job.trained_rows import FINGERPRINT, leave_out_rows_of
 from vlm_rl.job.views import ViewLoader
@@ -189,6 +189,9 @@ def build_evaluate(
         def roll_out(batch: list[Task], group_size: int = 1) -> list[Group]:
             check_for_interrupt()
             groups = rollout.run(batch, group_size)
+            if policy.model.dtype == torch.float16:
+                with shared_errors():
+                    refuse_overflow(groups)
             if teacher is None:
                 return groups
             samples = exploring.run(batch, settings.algorithm.group_size)
@@ -212,8 +215,6 @@ def build_trainer(
     assert settings.output_dir
     run = Path(settings.output_dir)
     check_training(as_opened(settings, loader.source), world_size(), loader.dtype)
-    if settings.optim.name == "adamw_8bit":
-        require_bitsandbytes("optim.name=adamw_8bit")
     settings.rollout.check_installed(loader.device.type == "cuda")
     with shared_errors():
         algorithm, view_loader, callbacks = load_hooks(settings, loader, len(tasks.envs) > 1)

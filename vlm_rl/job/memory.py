@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText
 
 from vlm_rl.models.parts import choose_trainable, is_adapter, vision_parameters
+from vlm_rl.models.quantization import NF4_BYTES, quantizable_layers
 from vlm_rl.settings import ModelSettings, Settings
 
 
@@ -27,6 +28,12 @@ class Shapes:
         self.vision: set[Tensor] = set(vision_parameters(model).values())
         self.layers: list[set[Tensor]] = [set(layer.parameters()) for layer in model.get_decoder().layers]
         self.head: Tensor = model.get_output_embeddings().weight
+        self.embeddings: set[Tensor] = {one.weight for one in model.modules() if isinstance(one, nn.Embedding)}
+        self.quantized: set[Tensor] = {one.weight for _, one in quantizable_layers(model) if settings.quantization}
+
+    def bytes_of(self, weights: set[Tensor], size: int) -> float:
+        """`size` is the bytes of an element that is not quantized."""
+        return size * count(weights - self.quantized) + NF4_BYTES * count(weights & self.quantized)
 
 
 _SHAPES: dict[str, Shapes] = {}
@@ -34,7 +41,9 @@ _SHAPES: dict[str, Shapes] = {}
 
 def shapes_of(config: Any, settings: ModelSettings) -> Shapes:
     """Each is built once, since a search for overrides that fit asks hundreds of times."""
-    key = repr((config.to_dict(), settings.lora, settings.freeze_vision, settings.train_projector))
+    key = repr(
+        (config.to_dict(), settings.lora, settings.freeze_vision, settings.train_projector, settings.quantization)
+    )
     if key not in _SHAPES:
         _SHAPES[key] = Shapes(config, settings)
     return _SHAPES[key]
@@ -58,6 +67,12 @@ def estimate(config: Any, settings: Settings, ranks: int, dtype: str, last_stage
     return {part: int(amount) for part, amount in parts.items() if amount}
 
 
+def moment_bytes(model: Shapes, settings: Settings) -> float:
+    """Of AdamW's two moments, over all ranks. In 8 bits, each block of 256 has a float32 scale."""
+    in_8_bits = count(model.trained - model.embeddings) if settings.optim.name == "adamw_8bit" else 0
+    return 2 * (1 + 4 / 256) * in_8_bits + 8 * (count(model.trained) - in_8_bits)
+
+
 def sharded_weights(model: Shapes, settings: Settings, ranks: int) -> set[Tensor]:
     """Those that FSDP shards. The rank holds the others whole."""
     if settings.backend.name != "fsdp" or (ranks == 1 and not settings.backend.cpu_offload):
@@ -69,13 +84,13 @@ def _fsdp_state(model: Shapes, settings: Settings, ranks: int, size: int, refere
     total, trained = count(model.weights), count(model.trained)
     if not (sharded := count(sharded_weights(model, settings, ranks))):
         return {
-            "weights": size * total + (4 * trained if size < 4 else 0),
+            "weights": model.bytes_of(model.weights, size) + (4 * trained if size < 4 else 0),
             "gradients": 4 * trained,
-            "optimiser": 8 * trained,
+            "optimiser": moment_bytes(model, settings),
             "reference": reference_size * trained,
         }
     share = 1 / (settings.backend.shard_size or ranks)
-    whole = size * (total if settings.rollout.name == "embedded" else total - sharded)
+    whole = model.bytes_of(model.weights, size) if settings.rollout.name == "embedded" else size * (total - sharded)
     shards = {
         "weights": share * (4 * trained + size * (sharded - trained)),
         "gradients": share * 4 * trained,

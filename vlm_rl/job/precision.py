@@ -1,10 +1,13 @@
 """Refuses the jobs that cannot use a 4-bit base, an 8-bit optimiser or float16."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from vlm_rl.errors import refuse_any
+from vlm_rl.errors import UserError, refuse_any, require_bitsandbytes
 from vlm_rl.settings import Settings
+from vlm_rl.types import Group
 
 if TYPE_CHECKING:
     from vlm_rl.models.trained import ModelSource
@@ -13,6 +16,13 @@ if TYPE_CHECKING:
 def as_opened(settings: Settings, source: "ModelSource") -> Settings:
     """With the quantization that a checkpoint brings."""
     return replace(settings, model=replace(settings.model, quantization=source.quantization))
+
+
+def check_installed(settings: Settings) -> None:
+    if settings.model.quantization:
+        require_bitsandbytes(f"model.quantization={settings.model.quantization}")
+    if settings.optim.name == "adamw_8bit":
+        require_bitsandbytes("optim.name=adamw_8bit")
 
 
 def check_sampling(settings: Settings) -> None:
@@ -50,3 +60,13 @@ def check_training(settings: Settings, ranks: int, dtype: str) -> None:
             "(or bfloat16, if the GPU has it)",
         ),
     )
+
+
+def refuse_overflow(groups: Sequence[Group]) -> None:
+    """Training skips such a step, but an evaluation would score meaningless replies."""
+    for group in groups:
+        if any(math.isnan(sum(turn.logprobs)) for episode in group.episodes for turn in episode.turns):
+            raise UserError(
+                f"the model's activations overflow float16 on row {group.task.row.index}: set model.dtype=float32, "
+                "or bfloat16 if the GPU has it"
+            )

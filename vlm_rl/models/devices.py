@@ -1,5 +1,6 @@
 """Chooses the device that a model runs on."""
 
+import re
 import warnings
 
 import torch
@@ -14,6 +15,7 @@ def choose_device(name: str) -> torch.device:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if torch.cuda.is_available():
+            _refuse_unsupported_gpu()
             return torch.device("cuda", torch.cuda.current_device())
     # torch says why only the first time that it is asked. It counts GPUs through NVML, which any driver answers.
     reasons = [str(one.message) for one in caught if "too old" in str(one.message)]
@@ -27,3 +29,13 @@ def choose_device(name: str) -> torch.device:
     if name == "cuda":
         raise UserError("model.device=cuda, but torch finds no GPU: use model.device=auto")
     return torch.device("cpu")
+
+
+def _refuse_unsupported_gpu() -> None:
+    """torch counts a GPU that it has no kernels for, such as a V100 in recent builds, and fails at the first one."""
+    built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if built_for and torch.cuda.get_device_capability() < divmod(min(built_for), 10):
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for this {torch.cuda.get_device_name()}, which is too old for "
+            "it: install a torch built for an earlier CUDA, such as 12.6 (https://pytorch.org/get-started)"
+        )

@@ -40,12 +40,16 @@ def _half_precision(overflows_float16: bool) -> str:
     return "float32" if overflows_float16 else "float16"
 
 
+def has_experts(text: Any) -> bool:
+    return bool(getattr(text, "num_experts_per_tok", None))
+
+
 def choose_quantization(settings: ModelSettings, text: Any, record: ExportRecord, is_merged: bool) -> str | None:
     """A checkpoint or an adapter keeps its quantized base. `is_merged` is true of any other model."""
     path, asked = settings.path, settings.quantization
     refuse_any(
         (
-            bool(asked and getattr(text, "num_experts_per_tok", None)),
+            bool(asked) and has_experts(text),
             f"model.quantization={asked} cannot quantize the experts of {path}, which are nearly all of its weights: "
             "set it to null, or choose a dense model",
         ),

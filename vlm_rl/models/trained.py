@@ -48,7 +48,9 @@ class ModelSource:
             fields |= _kept_by_the_run(folder)
         lora, seen = LoraSettings(**fields["lora"]), ModelInput.from_json(fields)
         history = fields.get("continues_adapter", False), fields.get("saw_video", False)
-        return cls(fields["base"], fields["revision"], lora, fields["dtype"], seen, *history, fields.get("quantization"))
+        return cls(
+            fields["base"], fields["revision"], lora, fields["dtype"], seen, *history, fields.get("quantization")
+        )
 
 
 def _kept_by_the_run(checkpoint: Path) -> dict[str, Any]:

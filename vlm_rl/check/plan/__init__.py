@@ -9,7 +9,7 @@ import torch
 from vlm_rl.check.plan.job import Job, MemoryUse, count_trained, largest
 from vlm_rl.check.plan.sampling import sampling_memory, server_shortfall
 from vlm_rl.check.plan.update import update_memory
-from vlm_rl.job.memory import count
+from vlm_rl.job.memory import count, moment_bytes
 
 PHASES = ("start-up", "sampling", "update")
 _MIXED_UPDATE = "update, mixed lengths"
@@ -64,8 +64,10 @@ class Plan:
         if not job.is_embedded and rollout.shares_gpus and job.settings.model.lora.rank:
             servers = rollout.replicas or max(local // rollout.tensor_parallel, 1)
             usage["sleeping servers' weights"] = servers * job.model_bytes
-        loading = job.model_bytes * (local if job.is_embedded else 1)
-        saving = 8 * count(job.model.trained) * local / job.ranks  # each rank assembles its optimiser file in memory
+        # Weights that are quantized go from their memory-mapped file to the device.
+        loading = (job.model_bytes - job.size * count(job.model.quantized)) * (local if job.is_embedded else 1)
+        moments = moment_bytes(job.model, job.settings)
+        saving = max(moments, 4 * count(job.model.trained)) * local / job.ranks  # each rank assembles a file in memory
         return usage | ({"writing a checkpoint": saving} if saving > loading else {"loading the model": loading})
 
     @property
@@ -79,7 +81,7 @@ class Plan:
         size = published.itemsize if isinstance(published, torch.dtype) else 2
         return {
             "the base model": size * job.model_bytes / job.size,
-            f"{kept} checkpoint(s)": kept * 12 * count(job.model.trained),
+            f"{kept} checkpoint(s)": kept * (4 * count(job.model.trained) + moment_bytes(job.model, job.settings)),
             "the warm start's weights": 4 * count(job.model.trained) * bool(trainer.sft_steps),
             "weights for the servers": job.model_bytes if job.settings.rollout.sync == "disk" else 0,
         }

@@ -71,6 +71,11 @@ class Job:
     def model_bytes(self) -> int:
         return self.size * count(self.model.weights - self.model.adapters)
 
+    @cached_property
+    def dequantized_bytes(self) -> int:
+        """A 4-bit layer is expanded for each product with many rows."""
+        return self.size * largest(self.model.quantized)
+
     @property
     def decoder(self) -> Stack:
         return decoder_stack(self.model, self.family, self.size)

@@ -12,12 +12,15 @@ from vlm_rl.check.plan.job import Job
 from vlm_rl.check.plan.sampling import cache_bytes, min_server_share
 from vlm_rl.config.validation import validate
 from vlm_rl.errors import UserError
+from vlm_rl.job.precision import check_training
 from vlm_rl.models.families.base import FastFamily
+from vlm_rl.models.precision import has_experts
 from vlm_rl.rollout.server.process import memory_fraction
 
 Overrides = dict[str, Any]
 
 _MAX_RANKS = 128
+_GROUPS = {"rollout.name": "rollout"}  # chosen on the command line by a config group
 _SLOWER = "slower, with the same result"
 
 
@@ -29,7 +32,7 @@ class Remedy(NamedTuple):
     @property
     def command_line(self) -> str:
         """The overrides as they are typed on the command line."""
-        return " ".join(f"{key.removesuffix('.name')}={str(value).lower()}" for key, value in self.overrides.items())
+        return " ".join(f"{_GROUPS.get(key, key)}={str(value).lower()}" for key, value in self.overrides.items())
 
 
 def remedies(job: Job, device_bytes: int) -> list[Remedy]:
@@ -58,6 +61,11 @@ def _fewer_weights(job: Job) -> tuple[Overrides, Overrides]:
     return {} if model.lora.rank else {"model.lora.rank": 16}, frozen
 
 
+def _four_bits(job: Job) -> Overrides:
+    can_quantize = not job.settings.model.quantization and not has_experts(job.family.text_config)
+    return {"model.quantization": "nf4"} if can_quantize else {}
+
+
 def _kinds(job: Job) -> Iterator[tuple[str, list[Overrides]]]:
     """Yield each kind of change with its options, the mildest first."""
     backend = job.settings.backend
@@ -66,9 +74,13 @@ def _kinds(job: Job) -> Iterator[tuple[str, list[Overrides]]]:
     if job.gpu_bytes and not job.is_megatron and not backend.cpu_offload:
         yield "the same result, with the training state in the host's memory", [offload]
     lora, frozen = _fewer_weights(job)
+    rate = "; adapters need about ten times the learning rate" if lora else ""
     if lora or frozen:
-        rate = "; adapters need about ten times the learning rate" if lora else ""
         yield f"fewer weights train{rate}", [lora, lora | frozen]
+    if job.gpu_bytes and lora:
+        yield "the optimiser's state in 8 bits", [{"optim.name": "adamw_8bit"}]
+    if job.gpu_bytes and (four_bits := _four_bits(job)):
+        yield f"a 4-bit decoder, which is a little less accurate{rate}", [lora | four_bits, lora | four_bits | frozen]
     if job.gpu_bytes:
         counts = [job.ranks << doublings for doublings in range(1, 8) if job.ranks << doublings <= _MAX_RANKS]
         yield "more GPUs", [{"nproc": ranks} | engine for ranks in counts for engine in _engines(job, ranks)]
@@ -131,6 +143,7 @@ def _planned(job: Job, overrides: Overrides) -> Plan | None:
         settings = _with(settings, key.split("."), value)
     try:
         validate(settings)
+        check_training(settings, ranks, job.dtype)
         settings.backend.check_ranks(ranks)
     except UserError:
         return None

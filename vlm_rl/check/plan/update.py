@@ -7,7 +7,7 @@ from vlm_rl.check.plan.activations import key_bytes
 from vlm_rl.check.plan.job import Job, MemoryUse, count_trained
 from vlm_rl.check.plan.sampling import kept_cache
 from vlm_rl.job.memory import count
-from vlm_rl.models.families.base import FastFamily
+from vlm_rl.models.families.base import FastFamily, kv_shape
 from vlm_rl.models.ops.logprobs import CHUNK_ELEMENTS
 
 
@@ -70,6 +70,8 @@ def _training_pass(job: Job, pack: _Pack, first: bool, last: bool) -> float:
     recomputes, split, stages = backend.gradient_checkpointing, backend.tensor_parallel, backend.pipeline_parallel
     in_flight, images = stages if first else 1, pack.images if first else 0
     keys = pack.keys * key_bytes(job.family.text_config, size)
+    if job.gpu_bytes and job.dtype != "bfloat16":  # without FlashAttention, each query head gets its own keys
+        keys = keys * job.family.text_config.num_attention_heads / kv_shape(job.family.text_config)[1]
     trains_tower = not job.settings.model.freeze_vision
     layer, root = job.units
 
@@ -81,6 +83,7 @@ def _training_pass(job: Job, pack: _Pack, first: bool, last: bool) -> float:
     head_gradient = size * vocabulary * last
 
     in_layer = (pack.tokens * (decoder.backward - (0 if recomputes else decoder.saved)) + 2 * keys) / split
+    in_layer += job.dequantized_bytes
     # FSDP gathers the next layer, and is still reducing the gradients of the one before, in float32.
     exchanging = size * count(layer) + (size + 4) * count_trained(layer)
     in_tower = images * tower.backward if trains_tower else job.encoding(images)

@@ -23,6 +23,12 @@ from vlm_rl.utils.background import results_of_all
 from vlm_rl.utils.frames import resize_frame
 
 
+def _clamp_overflow(_: Any, inputs: tuple[Tensor]) -> Tensor:
+    """Qwen2.5-VL's last vision block overflows float16 on large images. A norm follows, and vLLM clamps it too."""
+    largest = torch.finfo(torch.float16).max
+    return inputs[0].clamp(-largest, largest)
+
+
 class QwenVL(FastFamily):
     image_processor_class = Qwen2VLImageProcessorPil
     has_llama_layers = True
@@ -50,6 +56,8 @@ class QwenVL(FastFamily):
         config._attn_implementation = WINDOWED
         for block in model.model.visual.blocks:
             block.attn.config = config
+        if model.dtype == torch.float16 and model.config.model_type == "qwen2_5_vl":
+            model.model.visual.merger.register_forward_pre_hook(_clamp_overflow)
 
     def limit_pixels(self, min_pixels: int | None, max_pixels: int | None) -> None:
         if max_pixels is not None and max_pixels < self._token_side**2:

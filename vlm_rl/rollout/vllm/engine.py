@@ -59,7 +59,7 @@ class VllmEngine(ServerEngine):
                 not client.on_workers("get_model_inspection").startswith(served_class(family)),
                 f"{where} serves {served}: start it with {model.base}",
             ),
-            (model.dtype not in own["dtype"], f"{where} is in {own['dtype']}: use --dtype {model.dtype}"),
+            (model.dtype not in own["dtype"].split("."), f"{where} is in {own['dtype']}: use --dtype {model.dtype}"),
             (
                 own["logprobs_mode"] != "processed_logprobs",
                 f"{where} leaves the temperature out of its log-probs: use --logprobs-mode processed_logprobs",
