@@ -16,7 +16,7 @@ from vlm_rl.models.ops import decode_ops, self_check
 from vlm_rl.models.ops.paged_attention import in_triton
 
 CPU = torch.device("cpu")
-POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64"}
+POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int64: "*i64"}
 
 
 def on_a_gpu(processors, shared_kib):
