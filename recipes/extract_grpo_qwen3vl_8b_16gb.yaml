@@ -20,6 +20,6 @@ trainer:
 optim:
   lr: 2e-5
 rollout:
-  kv_cache_mb: 3200  # all four groups at once
+  kv_cache_mb: 2560
 eval:
   num_episodes: 200

@@ -54,7 +54,7 @@ def test_the_host_holds_the_optimisers_state_while_a_checkpoint_is_written(run):
 @pytest.mark.parametrize(
     ("job", "gb", "expected"),
     [
-        (FULL, 24, ["backend.cpu_offload=true", "model.lora.rank=16", "nproc="]),
+        (FULL, 24, ["backend.cpu_offload=true", "model.lora.rank=16", "model.quantization=nf4", "nproc="]),
         ((*LORA, "backend.gradient_checkpointing=false"), 24, ["backend.gradient_checkpointing=true"]),
         (LORA, 16, ["rollout.kv_cache_mb="]),
         ((*LORA, "rollout=vllm", "nproc=2", "rollout.memory_fraction=0.2"), 24, ["rollout.memory_fraction="]),

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pyarrow.parquet as pq
 import pytest
@@ -30,11 +31,14 @@ CASES = {
     "lora": ("qwen3_vl_moe", ["algorithm=grpo", "model.lora.rank=2", "model.train_projector=true"]),
     "warm_ups": ("qwen2_vl", ["trainer.sft_steps=1", "algorithm.critic_warmup_steps=1", "algorithm.ppo_epochs=1"]),
     "plain": ("llava", [TRAINED_VISION, "algorithm=grpo", "trainer.groups_per_batch=3"]),
+    "nf4": ("qwen2_vl", ["algorithm=grpo", "model.lora.rank=2", "model.quantization=nf4"]),
     "bfloat16": (
         "qwen3_vl",
         [TRAINED_VISION, "model.dtype=bfloat16", "algorithm.ppo_epochs=1", "trainer.total_steps=1"],
     ),
 }
+if not find_spec("bitsandbytes"):
+    del CASES["nf4"]
 
 
 @pytest.fixture(scope="module")

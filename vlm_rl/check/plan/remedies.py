@@ -50,7 +50,7 @@ def remedies(job: Job, device_bytes: int) -> list[Remedy]:
 def smallest(job: Job) -> Remedy:
     """Return the smallest job on the same hardware: the fewest trainable weights, and every memory saving."""
     lora, frozen = _fewer_weights(job)
-    overrides = reduce(or_, _savings(job), lora | frozen)
+    overrides = reduce(or_, _savings(job), lora | frozen | _four_bits(job))
     return Remedy(overrides, "too large even so", _planned(job, overrides) or Plan(job))
 
 
@@ -62,8 +62,10 @@ def _fewer_weights(job: Job) -> tuple[Overrides, Overrides]:
 
 
 def _four_bits(job: Job) -> Overrides:
-    can_quantize = not job.settings.model.quantization and not has_experts(job.family.text_config)
-    return {"model.quantization": "nf4"} if can_quantize else {}
+    is_possible = job.is_embedded and not job.is_megatron and not has_experts(job.family.text_config)
+    return (
+        {"model.quantization": "nf4"} if job.gpu_bytes and is_possible and not job.settings.model.quantization else {}
+    )
 
 
 def _kinds(job: Job) -> Iterator[tuple[str, list[Overrides]]]:
@@ -79,7 +81,7 @@ def _kinds(job: Job) -> Iterator[tuple[str, list[Overrides]]]:
         yield f"fewer weights train{rate}", [lora, lora | frozen]
     if job.gpu_bytes and lora:
         yield "the optimiser's state in 8 bits", [{"optim.name": "adamw_8bit"}]
-    if job.gpu_bytes and (four_bits := _four_bits(job)):
+    if four_bits := _four_bits(job):
         yield f"a 4-bit decoder, which is a little less accurate{rate}", [lora | four_bits, lora | four_bits | frozen]
     if job.gpu_bytes:
         counts = [job.ranks << doublings for doublings in range(1, 8) if job.ranks << doublings <= _MAX_RANKS]
