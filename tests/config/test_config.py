@@ -21,7 +21,7 @@ def test_every_shipped_option_composes(option):
     group, _, name = option.partition("=")
     if group in ("algorithm", "backend", "rollout", "curriculum"):
         assert name.startswith(getattr(settings, group).name)
-    elif group == "env" and name not in ("mix", "custom", "math"):
+    elif group == "env" and name not in ("mix", "custom", "math", "openenv"):
         assert list(Tasks(settings).envs) == [name.removesuffix("_laptop").replace("pointing", "grounding")]
 
 

@@ -36,7 +36,7 @@ SMALL = [
 ]
 # What each would need, or why else it is not run. Any other command is.
 ONLY_PARSED = {
-    "a server, a judge or a plug-in": r"rollout=|judge|hydra/",
+    "a server, a judge or a plug-in": r"rollout=|env=openenv|judge|hydra/",
     "several ranks": r"nproc=|output_dir=/",
     "a public data set": r"hiyouga/|data_prep\.(vqa|nlvr2|captions)",
     "six jobs, and a smaller sweep runs": r"output_dir=sweep",

@@ -16,7 +16,19 @@ from vlm_rl.envs.stepping import FailedReset, reset_env
 from vlm_rl.errors import BadRow
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.settings import Settings, VideoSettings
-from vlm_rl.types import Observation, PromptFrames, PromptImage, Reply, Stage, Task, Transition, news_in, visuals_in
+from vlm_rl.types import (
+    Message,
+    Observation,
+    PromptFrames,
+    PromptImage,
+    Reply,
+    Stage,
+    Task,
+    Transition,
+    news_in,
+    text_of,
+    visuals_in,
+)
 from vlm_rl.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -34,9 +46,9 @@ class LongestEpisodes(BaseEnv):
     def reset(self, task: Task) -> tuple[list[Observation], Observation]:
         """The state is the list of observations that are still to come."""
         try:
-            script = self.demonstrate(task)[:-1]  # the last reply would only be scored
+            script, is_guess = self.demonstrate(task)[:-1], False  # the last reply would only be scored
         except BadRow:
-            script = [""] * (type(self._env).step is not BaseEnv.step)
+            script, is_guess = [""] * (type(self._env).step is not BaseEnv.step), True
         with for_episode(self._env) as env:
             (state, opening), later, repeats = env.reset(task), [], RepeatedHistory()
             for text in script:
@@ -45,7 +57,11 @@ class LongestEpisodes(BaseEnv):
                     break
                 repeats.refuse(text, as_observation(observation))
                 later.append(news_in(observation))  # as if an agent kept all of its history
-        return later, tuple(as_observation(opening))
+        opening = tuple(as_observation(opening))
+        if is_guess and later and not task.row.images and not visuals_in(as_observation(later[0])):
+            # A game shows no new frame after an empty reply, which is no action. It would after a real one.
+            later = [(Message("user", (*visuals_in(opening), text_of(as_observation(later[0])))),)]
+        return later, opening
 
     def demonstrate(self, task: Task) -> Sequence[str]:
         return self._env.demonstrate(task)

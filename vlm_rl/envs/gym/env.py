@@ -11,7 +11,7 @@ from PIL import Image
 from vlm_rl.envs.base import with_instruction
 from vlm_rl.envs.episode import EpisodeEnv
 from vlm_rl.envs.gym.actions import actions_of
-from vlm_rl.envs.gym.drawn import FIRST_HELD_OUT
+from vlm_rl.envs.gym.drawn import seed_of
 from vlm_rl.envs.options import require_number, require_text
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.types import Message, Reply, Task
@@ -52,7 +52,7 @@ class GymEnv(EpisodeEnv):
         self._logged: dict[str, float] = {"invalid_actions": 0}
 
     def reset(self, task: Task) -> Any:
-        _, info = self._env.reset(seed=_seed_of(task))
+        _, info = self._env.reset(seed=seed_of(task))
         self._note(info)
         *earlier, last = task.row.messages
         return with_instruction((*earlier, Message(last.role, (self._frame(), *last.content))), self._instruction)
@@ -78,7 +78,7 @@ class GymEnv(EpisodeEnv):
             raise BadRow(
                 "env=gym has no replies to imitate: set env.expert=FILE.py:FUNCTION, from the env to an action"
             )
-        self._env.reset(seed=_seed_of(task))
+        self._env.reset(seed=seed_of(task))
         replies: list[str] = []
         while len(replies) < _MAX_DEMONSTRATION_TURNS:
             replies.append(self._actions.write(self._expert(self._env)))
@@ -134,12 +134,3 @@ def _worst_reward(name: str | None, options: Mapping[str, Any]) -> float:
                     env.close()
             _worst_rewards[key] = worst
         return _worst_rewards[key]
-
-
-def _seed_of(task: Task) -> int:
-    seed = task.row.extra_info.get("seed")
-    if seed is None:
-        return max(task.row.index, 0) + FIRST_HELD_OUT * task.evaluation
-    if not str(seed).isdecimal():
-        raise BadRow(f"extra_info.seed is {seed!r:.40}: make it a whole number of at least 0")
-    return int(seed)
