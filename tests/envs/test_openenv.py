@@ -110,7 +110,8 @@ def test_a_run_trains_and_is_evaluated_within_the_servers_sessions(tiny, url, tm
     assert step["grad_norm"] > 0 and step["parity/logprob_max_abs"] < 1e-4
     assert pq.read_table(tmp_path / "episodes")["turn_context_images"].to_pylist() == [[1, 2, 2, 2]] * 4
     assert (results["model"]["success"], results["model"]["failed"]) == (1, 0)
-    assert (results["shuffled_images"]["episodes"], results["shuffled_images"]["failed"]) == (3, 0)
+    control = results["model"]["shuffled_images"]
+    assert (control["episodes"], control["failed"]) == (3, 0)
 
 
 def test_check_plans_for_a_screenshot_in_each_turn_even_with_no_valid_action(tiny, url):

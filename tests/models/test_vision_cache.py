@@ -20,6 +20,18 @@ def test_the_least_recently_used_features_go_first_under_the_cap():
     assert cache.bytes == 80 and cache.get("a", cpu).untyped_storage().nbytes() == 40
 
 
+def test_features_move_to_the_host_while_their_image_is_in_use():
+    cache, cpu = VisionCache(max_bytes=40, host_bytes=80), torch.device("cpu")
+
+    def held_after(images):
+        for name, image in images.items():
+            cache.put(name, torch.zeros(10), image=image)
+        return "".join(name for name in "abcdef" if cache.get(name, cpu) is not None)
+
+    assert held_after({name: noise(8, 8) for name in "abcd"}) == "abd"  # the host is full
+    assert held_after({name: noise(8, 8) for name in "ef"}) == "ef"  # the earlier images are gone
+
+
 def test_a_cap_of_zero_still_gives_the_features(tiny):
     uncached = load_policy(tiny("qwen3_vl"), vision_cache_mb=0)
     assert torch.equal(features(uncached, noise(64, 64)), features(load_policy(tiny("qwen3_vl")), noise(64, 64)))

@@ -22,6 +22,7 @@ from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.bench.workload import noise_image
 from vlm_rl.envs.base import BaseEnv
 from vlm_rl.errors import exit_on_user_error
+from vlm_rl.job.allocator import tune_allocator
 from vlm_rl.job.build import build_engine
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.policy import Bundle, FastPolicy
@@ -152,11 +153,12 @@ def main(arguments: list[str] | None = None) -> None:
         "--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="a SmolVLM; only its shape is used"
     )
     parser.add_argument("--thinning", type=int, default=6, help="keep one in this many layers; default: 6")
-    for name, default in {"--turns": 30, "--group-size": 1, "--new-tokens": 24}.items():
+    for name, default in {"--turns": 30, "--group-size": 2, "--new-tokens": 24}.items():
         parser.add_argument(name, type=int, default=default, help=f"default: {default}")
     options = parser.parse_args(arguments)
     if options.turns < 6 or min(options.thinning, options.group_size, options.new_tokens) < 1:
         parser.error("--turns must be at least 6, and the other numbers at least 1")
+    tune_allocator()  # as a training job does
     with exit_on_user_error():
         policy = load_policy(options.model, options.thinning)
         found = measure(policy, options.turns, options.group_size, options.new_tokens)

@@ -82,7 +82,7 @@ class EpisodeSize:
     observation_images: int = 0  # of `observations`
     turns: int = 1
     largest_image: int = 0
-    decoded_bytes: int = 0  # of a row's images, on the host
+    decoded_bytes: int = 0  # of a group's images, on the host
     rows: int = 1 << 30  # in the training and validation data
     is_assumed: bool = False
     # When an image leaves the window of `sampling.keep_images`, what followed it is computed again in a new context.
@@ -154,7 +154,8 @@ def _measured(settings: Settings, family: ModelFamily, env: BaseEnv, task: Task)
         branches.append(size.branch)
     longest = max(branches, default=size.branch)
     size = replace(size, left_images=size.left_images - (longest - size.branch))
-    return _with_images(size, [image for one in (prompt, *rendered) for image in one.images])
+    shown = [rendered[min(turn, len(rendered) - 1)] for turn in range(size.turns - 1)] * settings.algorithm.group_size
+    return _with_images(size, [image for one in (prompt, *shown) for image in one.images])
 
 
 def _without(leaving: Sequence[_Shown], size: EpisodeSize) -> EpisodeSize:

@@ -36,7 +36,7 @@ from vlm_rl.models.precision import choose_dtype, choose_quantization
 from vlm_rl.models.quantization import cast_unquantized, quantizable_layers, quantize, round_to_nf4
 from vlm_rl.models.trained import EXPORT_FILE, ExportRecord, ModelSource, check_weights, find_checkpoint
 from vlm_rl.models.updates import TOLERATED_ERROR, Update, add_checkpoint, is_tied, set_tied
-from vlm_rl.models.vision_cache import VisionCache, cache_folder_for
+from vlm_rl.models.vision_cache import HOST_MULTIPLE, VisionCache, cache_folder_for
 from vlm_rl.models.weights import WeightSource
 from vlm_rl.settings import LoraSettings, ModelSettings
 from vlm_rl.utils.collectives import broadcast, rank, shared_errors
@@ -298,7 +298,9 @@ class ModelLoader:
             family = self.source.input.family or ""
             recipe = f"{transformers.__version__} {self.family.image_processor.to_json_string()}{family}"
             folder = cache_folder_for(settings.vision_cache_dir, vision_parameters(model).values(), recipe)
-        return FastPolicy(model, self.family, with_values, VisionCache(settings.vision_cache_mb << 20, folder))
+        cap = settings.vision_cache_mb << 20
+        cache = VisionCache(cap, folder, HOST_MULTIPLE * cap if self.device.type == "cuda" else 0)
+        return FastPolicy(model, self.family, with_values, cache)
 
     def _choose_kernels(self, model: Any) -> None:
         config, on_gpu = self.family.text_config, self.device.type == "cuda"

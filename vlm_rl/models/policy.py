@@ -160,7 +160,7 @@ class FastPolicy(Policy):
         missing = [image for image, features in found.items() if features is None]
         with torch.no_grad():
             for image, features in zip(missing, self._encode(missing), strict=True):
-                self.vision_cache.put(image.digest, features, image.transient)
+                self.vision_cache.put(image.digest, features, image.transient, image.image)
                 found[image] = features
         return [known for image in images if (known := found[image]) is not None]
 

@@ -49,7 +49,8 @@ class ModelSettings:
     max_pixels: PositiveInt | None = None
     min_pixels: PositiveInt | None = None  # smaller images are scaled up to this area; None: the model's own
     fused_kernels: bool = True  # RMS norm and SwiGLU that keep less for the backward pass; on a GPU, liger-kernel's
-    vision_cache_mb: NonNegativeInt = 1024  # cap on the image features kept in the device's memory
+    # cap on the image features kept in the device's memory; beside a GPU, the host keeps up to 8 times as much
+    vision_cache_mb: NonNegativeInt = 1024
     vision_cache_dir: str | None = None  # also keep frozen features here, for later jobs; no cap, and safe to delete
     # `FILE.py:CLASS`, `plain`, or `auto` to go by the model's type; None: the checkpoint's, or else auto
     family: str | None = None

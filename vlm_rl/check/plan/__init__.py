@@ -59,6 +59,7 @@ class Plan:
         usage: MemoryUse = {
             "processes": local * _PROCESS_BYTES,
             "images": local * rows * job.episode.decoded_bytes,
+            "image features": local * job.host_features,
             "offloaded state": local * job.state().get("offloaded", 0),
         }
         if not job.is_embedded and rollout.shares_gpus and job.settings.model.lora.rank:

@@ -13,6 +13,7 @@ from vlm_rl.check.worst_case import EpisodeSize, evaluation_rows
 from vlm_rl.job.memory import Shapes, count, estimate, shapes_of, sharded_weights
 from vlm_rl.models.families.base import FastFamily, ModelFamily
 from vlm_rl.models.policy import _GPU_BATCH_TOKENS
+from vlm_rl.models.vision_cache import HOST_MULTIPLE
 from vlm_rl.settings import Settings
 
 MemoryUse = dict[str, float]  # bytes, by what they are used for
@@ -131,14 +132,25 @@ class Job:
         at_once = _GPU_BATCH_TOKENS if self.gpu_bytes else 0
         return self.tower.forward * min(image_tokens, max(at_once, self.episode.largest_image))
 
+    @property
+    def host_features(self) -> float:
+        """The bytes of one step's image features that the GPU's cache has no room for."""
+        cap = self.settings.model.vision_cache_mb << 20
+        is_cached = self.gpu_bytes and isinstance(self.family, FastFamily)
+        return min(max(self.own_groups * self._group_features - cap, 0), HOST_MULTIPLE * cap) if is_cached else 0
+
+    @property
+    def _group_features(self) -> float:
+        images = self.episode.prompt_images + self.settings.algorithm.group_size * self.episode.observation_images
+        return self.feature_bytes * images
+
     def _feature_cache(self) -> float:
         """A trainable tower's features are dropped at each step. The reference's tower then has its own cache."""
         if not isinstance(self.family, FastFamily):
             return 0
         episode, model, algorithm = self.episode, self.settings.model, self.settings.algorithm
-        row = self.feature_bytes * (episode.prompt_images + algorithm.group_size * episode.observation_images)
         rows = [episode.rows]
         if model.train_projector or not model.freeze_vision:
             evaluated = self.settings.eval.num_episodes if self.is_embedded else 0
             rows = [self.own_groups + (evaluated if evaluated >= 0 else episode.rows), *rows * algorithm.has_reference]
-        return sum(min(model.vision_cache_mb << 20, number * row) for number in rows)
+        return sum(min(model.vision_cache_mb << 20, number * self._group_features) for number in rows)
