@@ -32,6 +32,7 @@ def scoring_record(settings: Settings, tasks: Tasks, sets: Iterable[Dataset], so
     record = leaves({"model": source}, skip=_NOT_OF_THE_INPUT)
     for section, skipped in _CHANGE_NO_SCORE.items():
         record |= leaves({section: values[section]}, skip=skipped)
+    record["sampling.keep_images"] = record.pop("model.keep_images", None)  # it may be the checkpoint's
     record |= {"env.code": code_digest(settings.env, settings.eval.envs), "eval.seed": settings.eval.seed or 0}
     for key, value in list(record.items()):  # such as a prompt template, or a reward's rubric
         if isinstance(value, str) and os.path.isfile(path := os.path.expanduser(value)):

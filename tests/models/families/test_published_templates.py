@@ -10,9 +10,11 @@ from transformers import AutoTokenizer
 
 from tests.helpers import ask, colour_overrides, mixed_rows, noise, train_colours
 from tests.reference import load_processor
+from tests.screens import windowed
 from vlm_rl.config import compose
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.context import Context
+from vlm_rl.models.families.chat import OWN_REPLY
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.settings import ModelSettings
 from vlm_rl.testing.random_models import PUBLISHED_TEMPLATES
@@ -155,6 +157,22 @@ def test_each_turns_context_is_the_one_that_a_served_model_gets(model_of, name, 
         assert ours.token_ids == model.tokens(model.text(conversation), shown), turn
         assert ours == (before + Prompt(token_ids)).without_last(context.dropped) + context.observation
         assert len(ours.images) == len(images_in(shown))
+
+
+@pytest.mark.parametrize("name", PUBLISHED_TEMPLATES)
+def test_a_context_that_images_have_left_is_the_templates_own(model_of, name):
+    model, later = model_of(name, None), ()
+    family, (a, b, c) = model.family, (noise(48, 64, seed) for seed in range(3))
+    [context] = Context.of_group(family, [family.render(QUESTION)], keep_images=2)
+    tool = (Message(TOOL_RESULT, ("A cat.", b)),)
+    for turn, messages in enumerate([ask(a, "And now?"), tool, ask(c), tool, ask("Or", a, "and", c, b), ask(a)]):
+        token_ids = family.render_reply(f"<think>Thought {turn}.</think>" * model.thinks + f"Answer {turn}.")
+        reply, before = Reply(family.chat.reply_text(token_ids[:-1]), token_ids), context.prompt + context.history
+        context.advance(reply, messages)
+        later += (Message(OWN_REPLY, (reply.text,)), *messages)
+        ours = context.prompt + context.history
+        assert ours == family.render(QUESTION + windowed(later, 2)), turn
+        assert ours == (before + Prompt(token_ids)).without_last(context.dropped) + context.observation
 
 
 def test_quoted_control_tokens_keep_their_places_when_earlier_thinking_is_stripped(model_of):
