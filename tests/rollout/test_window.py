@@ -201,9 +201,13 @@ class Returns(Screens):
         (lambda turn, _: ask(*(noise(56, 56, one) for one in range(turn))), True),
         (lambda turn, _: ask("The goal:", noise(56, 56), "Now:", noise(56, 56, turn)), False),
         (lambda turn, _: ask(noise(56, 56), noise(56, 56)), False),
+        (
+            lambda turn, _: ask(*(noise(56, 56, int(card)) for card in ["01", "23", "30", "02", "21"][turn % 5 - 1])),
+            False,
+        ),
         (lambda turn, reply: ask(f"You said {reply.text}."), False),
     ],
-    ids=["messages", "last two", "all so far", "a goal", "a still screen", "a quotation"],
+    ids=["messages", "last two", "all so far", "a goal", "a still screen", "cards by chance", "a quotation"],
 )
 def test_an_observation_that_repeats_the_history_is_refused(tiny, observation, is_refused):
     policy, env = load_policy(tiny("qwen3_vl")), Returns(observation)

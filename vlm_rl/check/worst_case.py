@@ -50,17 +50,17 @@ class LongestEpisodes(BaseEnv):
         except BadRow:
             script, is_guess = [""] * (type(self._env).step is not BaseEnv.step), True
         with for_episode(self._env) as env:
-            (state, opening), later, repeats = env.reset(task), [], RepeatedHistory()
+            (state, opening), later, repeats = env.reset(task), list[Observation](), RepeatedHistory()
             for text in script:
                 state, observation, _, done, _ = env.step(state, Reply(text))
                 if done:
                     break
-                repeats.refuse(text, as_observation(observation))
-                later.append(news_in(observation))  # as if an agent kept all of its history
+                repeats.refuse(text, [*later[-2:], as_observation(observation)])
+                later.append(news_in(as_observation(observation)))  # as if an agent kept all of its history
         opening = tuple(as_observation(opening))
-        if is_guess and later and not task.row.images and not visuals_in(as_observation(later[0])):
+        if is_guess and later and not task.row.images and not visuals_in(later[0]):
             # A game shows no new frame after an empty reply, which is no action. It would after a real one.
-            later = [(Message("user", (*visuals_in(opening), text_of(as_observation(later[0])))),)]
+            later = [(Message("user", (*visuals_in(opening), text_of(later[0]))),)]
         return later, opening
 
     def demonstrate(self, task: Task) -> Sequence[str]:
@@ -131,14 +131,14 @@ def _measured(settings: Settings, family: ModelFamily, env: BaseEnv, task: Task)
         log.warning(f"Warning: row {task.row.index} cannot be run to measure an episode: {later.reason}")
         return _assumed(settings, family)
     prompt, reply = family.render(opening), settings.sampling.max_new_tokens
-    rendered = [family.render_next(family.end_of_turn_id, as_observation(one)) for one in later]
+    rendered = [family.render_next(family.end_of_turn_id, one) for one in later]
     room = settings.sampling.episode_limit(family.context_length) - len(prompt)
     size = EpisodeSize(len(prompt), _tokens(prompt.images), max(min(reply, room), 1))
     keep, window = family.image_window(settings.sampling.keep_images), deque[_Shown]()
     branches: list[int] = []  # the longest context need not be the last, if images differ in size
     for turn in range(settings.sampling.max_turns - 1 if later else 0):
         observation = rendered[index := min(turn, len(rendered) - 1)]
-        count, images = len(visuals_in(as_observation(later[index]))), _tokens(observation.images)
+        count, images = len(visuals_in(later[index])), _tokens(observation.images)
         window += [_Shown(size.replies + size.observations, images // count) for _ in range(count)]
         leaving = [window.popleft() for _ in range(0 if keep is None else len(window) - keep)]
         grown = _without(leaving, size)

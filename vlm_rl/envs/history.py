@@ -14,23 +14,28 @@ _FIX = (
 
 
 class RepeatedHistory:
-    """Watches the observations of one episode."""
+    """Watches all episodes of one env."""
 
     def __init__(self) -> None:
-        self._images: Sequence[Image] = ()  # of the last observation
-        self._repeated: Sequence[Image] = ()  # those of them that the observation before it ended with
+        self._may_repeat_images = True  # until one observation has not. After that, equal images are chance
 
-    def refuse(self, reply: str, messages: Observation) -> None:
-        """`messages` is the observation that follows `reply`."""
-        if isinstance(messages, WholeContext):  # it replaces the history
+    def refuse(self, reply: str, observations: Sequence[Observation]) -> None:
+        """`observations` are an episode's latest three, or fewer. The last one follows `reply`."""
+        if isinstance(observations[-1], WholeContext):  # it replaces the history
             return
-        for said in (text_of((message,)).strip() for message in messages if message.role == "assistant"):
+        for said in (text_of((one,)).strip() for one in observations[-1] if one.role == "assistant"):
             if said == reply or (said and said in reply):
                 raise UserError(f"the env's observation repeats the model's own reply, {said!r:.60}. {_FIX}")
+        *earlier, images = (images_in(tuple(one for one in own if one.role != TOOL_RESULT)) for own in observations)
+        if not (self._may_repeat_images and len(images) > 1 and earlier and earlier[-1]):
+            return
+        self._may_repeat_images = bool(repeated := _overlap(earlier[-1], images))
         # One overlap may be a screen that did not change. Two in a row, of other images, are a sliding history.
-        images = images_in(tuple(message for message in messages if message.role != TOOL_RESULT))
-        starts = (images[:size] for size in range(min(len(images) - 1, len(self._images)), 0, -1))
-        repeated = next((start for start in starts if start == self._images[-len(start) :]), ())
-        if repeated and self._repeated and repeated != self._repeated:
+        if repeated and len(earlier) > 1 and _overlap(*earlier) not in ((), repeated):
             raise UserError(f"the env's observation repeats {len(repeated)} image(s) of the one before it. {_FIX}")
-        self._images, self._repeated = images, repeated
+
+
+def _overlap(before: tuple[Image, ...], images: tuple[Image, ...]) -> tuple[Image, ...]:
+    """The most images that end `before` and begin `images`, with a new one after them."""
+    starts = (images[:size] for size in range(min(len(images) - 1, len(before)), 0, -1))
+    return next((start for start in starts if start == before[-len(start) :]), ())

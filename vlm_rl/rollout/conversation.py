@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vlm_rl.envs.history import RepeatedHistory
 from vlm_rl.errors import BadRow
 from vlm_rl.models.context import Context
 from vlm_rl.models.families.base import ModelFamily
@@ -42,7 +41,6 @@ class Conversation:
         self._agent = AgentTurns(messages, seed)
         self._context, self._messages, self._seed = context, messages if is_own else with_messages(messages, ()), seed
         self._text = text_of(self._messages)
-        self._repeats = RepeatedHistory()
 
     @classmethod
     def of_group(
@@ -110,7 +108,6 @@ class Conversation:
     def observe(self, messages: Observation) -> StopReason | None:
         """Go on to the next turn, or say why the episode cannot."""
         episode, context = self.episode, self._context
-        self._repeats.refuse(episode.turns[-1].reply.text, messages)
         try:
             context.advance(episode.turns[-1].reply, messages)
         except BadRow as error:

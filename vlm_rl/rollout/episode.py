@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+from vlm_rl.envs.history import RepeatedHistory
 from vlm_rl.envs.stepping import EnvRunner, charge_unplayed_turns
 from vlm_rl.types import Episode, Observation, Reply, StopReason, Transition, WholeContext
 
@@ -20,10 +21,13 @@ class Policy(Protocol):
         """Take in the next observation, or say why the episode cannot go on."""
 
 
-async def run_episode(env: EnvRunner, state: Any, policy: Policy, max_turns: int) -> None:
+async def run_episode(
+    env: EnvRunner, state: Any, policy: Policy, max_turns: int, history: RepeatedHistory | None = None
+) -> None:
     """Fills `policy.episode`. `state` is from the env's `reset`, which a group's episodes may share."""
     episode = policy.episode
     stop_reason: StopReason | None = None
+    shown: list[Observation] = []
     while not stop_reason:
         reply = await policy.reply()
         state, observation, reward, done, _ = transition = await env.step(state, reply)
@@ -37,6 +41,8 @@ async def run_episode(env: EnvRunner, state: Any, policy: Policy, max_turns: int
         elif len(episode.turns) >= max_turns:
             stop_reason = "turns"
         else:
+            if history:
+                history.refuse(reply.text, shown := [*shown[-2:], observation])
             stop_reason = policy.observe(observation)
     episode.stop_reason = stop_reason
     if not done:

@@ -1,6 +1,7 @@
 """Rolling out a batch of tasks: a coroutine for each group and each episode, and the engine whenever they all wait."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -8,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from vlm_rl.envs.base import BaseEnv
+from vlm_rl.envs.history import RepeatedHistory
 from vlm_rl.envs.model_aware import introduce
 from vlm_rl.envs.pool import EnvPool, Opened
 from vlm_rl.envs.stepping import FailedReset, ideal_replies
@@ -38,6 +40,7 @@ class Rollout:
         self._envs, self._family, self.engine, self._sampling = envs, family, engine, sampling
         self._max_tokens = sampling.episode_limit(family.context_length)
         self._pool, self.policy_version = EnvPool(envs), 0
+        self._histories = defaultdict[str, RepeatedHistory](RepeatedHistory)
         introduce(envs.values(), family)
 
     @timed("sync")
@@ -113,7 +116,7 @@ class Rollout:
                 state, policy = script, Demonstrated(conversation, [""], row)
             else:
                 policy = Demonstrated(conversation, script, row)
-            await run_episode(opened.runner, state, policy, self._sampling.max_turns)
+            await run_episode(opened.runner, state, policy, self._sampling.max_turns, self._histories[tasks[slot].env])
             await self._pool.close_episode(opened.runner)
 
         async def run_groups() -> list[Group]:
