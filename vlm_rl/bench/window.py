@@ -86,7 +86,7 @@ def first_turns(group: Group, turns: int) -> list[Bundle]:
 
 
 def as_rows(group: Group) -> list[Bundle]:
-    rows = []
+    rows: list[Bundle] = []
     for episode in group.episodes:
         for end, turn in enumerate(episode.turns, 1):
             *_, (tokens, _) = Episode(episode.turns[:end]).transcripts(group.prompt)
