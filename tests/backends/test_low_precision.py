@@ -15,6 +15,7 @@ from vlm_rl.backends import loss_scale
 from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.errors import LastingFault, UserError
 from vlm_rl.guards import Guards
+from vlm_rl.models.devices import choose_device
 from vlm_rl.models.weights import trained_weights
 from vlm_rl.settings import OptimSettings, Settings, TrainerSettings
 
@@ -83,14 +84,25 @@ def test_the_8_bit_optimiser_follows_adamw(tiny):
     assert 1e-4 < relative_error(update("adamw_8bit"), update("adamw")) < 0.05
 
 
-@pytest.mark.parametrize("model", ["model.lora.rank=64 model.quantization=nf4", "model.lora.rank=0"])
-def test_a_run_resumes_exactly_with_its_scale_and_8_bit_state(tiny, tmp_path, monkeypatch, model):
+def test_embeddings_keep_32_bit_moments(tiny, tmp_path):
+    require(find_spec("bitsandbytes"), "install the bitsandbytes extra")
+    policy = load_policy(tiny("qwen2_vl"), dtype="bfloat16")
+    backend = FsdpBackend(policy, Settings(optim=OptimSettings(name="adamw_8bit")), with_reference=False)
+    train_on(backend, random_groups(policy.family, mixed_rows()[1:2]), lambda scores, *_: (scores.logprobs.sum(), {}))
+    backend.save(tmp_path)
+    state = load_file(tmp_path / "optimizer.safetensors")
+    assert state["model.model.language_model.embed_tokens.weight:state1"].dtype == torch.float32
+    assert state["model.model.language_model.layers.0.mlp.up_proj.weight:state1"].dtype == torch.uint8
+
+
+def test_a_run_resumes_exactly_with_its_scale_and_8_bit_state(tiny, tmp_path, monkeypatch):
     require(find_spec("bitsandbytes"), "install the bitsandbytes extra")
     monkeypatch.setattr(loss_scale, "_START", 4.0)
     monkeypatch.setattr(loss_scale, "_GROWTH_INTERVAL", 2)
 
     def run(name, steps, optimiser="adamw_8bit"):
-        words = f"{model} model.dtype=float16 optim.name={optimiser} algorithm.ppo_epochs=3 trainer.total_steps={steps}"
+        words = "model.lora.rank=64 model.quantization=nf4 model.dtype=float16 algorithm.ppo_epochs=3"
+        words += f" optim.name={optimiser} trainer.total_steps={steps}"
         return without_times(train_colours(tiny("qwen2_vl"), tmp_path / name, *words.split()))
 
     whole, _, resumed = run("whole", 2), run("resumed", 1), run("resumed", 2)
@@ -98,7 +110,21 @@ def test_a_run_resumes_exactly_with_its_scale_and_8_bit_state(tiny, tmp_path, mo
     for file in ("weights.safetensors", "optimizer.safetensors"):
         ours, theirs = (load_file(tmp_path / name / "checkpoints/step_2" / file) for name in ("resumed", "whole"))
         torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
-    in_8_bits = {label for label, moment in ours.items() if moment.dtype == torch.uint8}
-    assert in_8_bits and not any("embed_tokens" in label for label in in_8_bits)
+    assert any(moment.dtype == torch.uint8 for moment in ours.values())
     with pytest.raises(UserError, match=r"optim\.name was adamw_8bit"):
         run("resumed", 3, "adamw")
+
+
+def test_qwens_last_vision_block_may_overflow(tiny):
+    policy = load_policy(tiny("qwen2_5_vl"), dtype="float16")
+    policy.model.model.visual.blocks[-1].mlp.down_proj.bias.data[0] = torch.inf
+    [features] = policy.image_features(policy.family.render(mixed_rows()[2]).images)
+    assert features.isfinite().all()
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_refused(monkeypatch):
+    answers = {"is_available": True, "get_arch_list": ["sm_75", "sm_120"], "get_device_capability": (7, 0)}
+    for name, answer in (answers | {"get_device_name": "V100"}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    with pytest.raises(UserError, match="no kernels for this V100"):
+        choose_device("auto")

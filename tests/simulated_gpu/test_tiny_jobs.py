@@ -8,12 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.helpers import read_metrics
+from tests.helpers import load_policy, read_metrics
 from tests.processes import require
 from tests.simulated_gpu import state
 from tests.simulated_gpu.tiny_jobs import settings_for, train_and_verify
 from vlm_rl.eval import evaluate
 from vlm_rl.export import export
+from vlm_rl.models.quantization import Nf4Linear
 from vlm_rl.models.trained import ModelSource
 from vlm_rl.testing.random_models import TINY_FAMILIES
 
@@ -74,6 +75,19 @@ def test_a_t4_trains_a_4_bit_base_in_float16(on_gpu, tiny, tmp_path):
     assert not outcome.faults, "\n".join(outcome.faults)
     assert ModelSource.read(tmp_path / "run/checkpoints/step_1").dtype == "float16"
     assert outcome.counts["replay"] and outcome.launches["gemm_4bit"]
+
+
+def load_in_4_bits(model):
+    before = state.memory.peak = state.memory.now
+    policy = load_policy(model, device="cuda", quantization="nf4")
+    layers = [one.in_features * one.out_features for one in policy.modules() if isinstance(one, Nf4Linear)]
+    assert state.memory.peak - state.memory.now <= 2 * 4 * max(layers) and state.memory.now - before < 4 * sum(layers)
+
+
+def test_the_gpu_never_holds_the_unquantized_decoder(on_gpu, tiny):
+    require(find_spec("bitsandbytes"), "install the bitsandbytes extra")
+    outcome = on_gpu(load_in_4_bits, tiny("qwen2_vl", intermediate_size=2048, num_hidden_layers=4))
+    assert not outcome.faults, "\n".join(outcome.faults)
 
 
 def test_graphs_replay_the_real_triton_kernel(on_gpu, tiny, tmp_path):

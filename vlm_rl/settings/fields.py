@@ -50,7 +50,7 @@ def validated(kind: type[Section], values: Any, prefix: str = "") -> Section:
 
 def choices_text(annotation: Any) -> str:
     schema = _json_schema(annotation)
-    return ", ".join(schema.get("enum", [])) or schema.get("description", "")
+    return ", ".join(schema.get("enum", [])) or schema.get("const") or schema.get("description", "")
 
 
 def range_text(annotation: Any) -> str:
