@@ -68,8 +68,9 @@ def errors_against_peft(policy, folder, groups):
 @pytest.fixture(scope="module")
 def stored_in_bfloat16(tiny, tmp_path_factory):
     def folder(family):
+        sizes = {"hidden_size": 96} if family == "gemma3" else {}  # bfloat16 rounds its root, which Gemma uses
 
-        path = copytree(tiny(family), tmp_path_factory.mktemp(family) / "model")
+        path = copytree(tiny(family, **sizes), tmp_path_factory.mktemp(family) / "model")
         AutoModelForImageTextToText.from_pretrained(path, dtype=torch.bfloat16).save_pretrained(path)
         return str(path)
 
