@@ -73,6 +73,8 @@ def _check(func, facts, args, kwargs, inputs, written):
             note_wait("sync", "boolean indexing")
     elif any(one.dim() or not facts.scalars for one in hosts) or any(place(one) == "cpu" for one in written):
         refuse(f"{func}: Expected all tensors to be on the same device, but found cuda:0 and cpu")
+    if facts.name == "_grouped_mm" and args[0].dtype != torch.bfloat16:  # an H100 has a kernel for bfloat16 alone
+        note_wait("sync", "a grouped product, which reads its offsets on the host,")
     if facts.name in _READS or (func is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None):
         note_wait("sync", f"{facts.name}, a read by the host,")
 

@@ -43,7 +43,6 @@ JOBS = {
     "the plain path": ("llava", f"{ONE_STEP} {PPO}"),
     "Megatron": ("qwen2_5_vl", f"backend=megatron {TOWER} {KL} {RECOMPUTE}"),
 }
-WITHOUT_GRAPHS = ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "llava")
 
 
 def test_every_family_has_a_job():
@@ -59,7 +58,7 @@ def test_a_job_trains(on_gpu, tiny, tmp_path, job):
     assert not outcome.faults, "\n".join(outcome.faults)
     if TURNS in overrides:
         assert read_metrics(tmp_path / "run")[-1]["env/second_turn"]
-    assert outcome.counts["replay"] or family in WITHOUT_GRAPHS
+    assert outcome.counts["replay"] or family == "llava"
     assert (outcome.launches["_varlen_attn_backward"] and outcome.launches["paged attention"]) or family == "llava"
 
 

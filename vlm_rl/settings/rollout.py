@@ -44,7 +44,7 @@ _SERVERS = {
 @dataclass(slots=True)
 class RolloutSettings:
     name: Annotated[str, one_of("embedded", "sglang", "vllm")] = "embedded"  # the engine; `rollout=NAME` sets it
-    kv_cache_mb: PositiveInt | None = None  # None: 4 GB on a CPU; a quarter of a GPU, or what a server's share leaves
+    kv_cache_mb: PositiveInt | None = None  # None: 4 GB on a CPU; half of a GPU's free memory, or a server's choice
     cuda_graphs: bool = True  # replay decoding from CUDA graphs
     max_staleness: NonNegativeInt = 0  # steps that servers may sample ahead; above 1, replies span weight updates
 

@@ -81,19 +81,6 @@ def test_samples_do_not_depend_on_the_batch_or_the_cache_budget(tiny, device):
     assert len(set(together[2])) == 4
 
 
-@pytest.fixture
-def graphs_anywhere(monkeypatch, device):
-    """On a CPU a graph's stand-in keeps the function that it first met, and the host looks as seldom as on a GPU."""
-
-    def switch_on(engine):
-        if device == "cpu":
-            monkeypatch.setattr(Graphs, "_capture", lambda _, function, buffers: function)
-            engine._graphs, engine._looks_each_token, engine._lasting_bytes = Graphs(), False, 1 << 30
-        return engine
-
-    return switch_on
-
-
 @pytest.mark.parametrize("graphed", [False, True], ids=["eager", "graphed"])
 def test_waiting_groups_take_the_room_of_replies_that_end(tiny, device, decoder, graphs_anywhere, monkeypatch, graphed):
     policy = load_policy(tiny("qwen3_vl"), device=device)

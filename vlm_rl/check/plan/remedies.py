@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from vlm_rl.check.plan import Plan
 from vlm_rl.check.plan.job import Job
-from vlm_rl.check.plan.sampling import cache_bytes, min_server_share
+from vlm_rl.check.plan.sampling import cache_limit, min_server_share
 from vlm_rl.config.validation import validate
 from vlm_rl.errors import UserError
 from vlm_rl.job.precision import check_training
@@ -113,7 +113,7 @@ def _savings(job: Job) -> list[Overrides]:
     for level in range(8):
         if pack >> (level + 1) >= 512:
             steps.append({"backend.max_tokens_per_pack": pack >> (level + 1)})
-        if job.is_embedded and 512 <= (cache := 16384 >> level) < cache_bytes(rollout, job.gpu_bytes) >> 20:
+        if job.is_embedded and 512 <= (cache := 16384 >> level) < cache_limit(job) >> 20:
             steps.append({"rollout.kv_cache_mb": cache})
         if least and rollout.shares_gpus:
             steps += [{"rollout.memory_fraction": share} for share in shares[level : level + 1]]

@@ -8,12 +8,11 @@ import torch
 from vlm_rl.check.plan.job import Job, MemoryUse, largest
 from vlm_rl.models.families.base import FastFamily, kv_shape
 from vlm_rl.models.ops.pages import PAGE
-from vlm_rl.rollout.embedded.engine import _LASTING_SHARE, _STRETCH
+from vlm_rl.rollout.embedded.admission import LASTING_SHARE, MOST_REPLIES, STRETCH, cache_bytes, pages_to_admit
 from vlm_rl.rollout.embedded.kv_cache import Cached, PagedCache, pages_for
 from vlm_rl.rollout.embedded.prefill import _PACK_TOKENS
 from vlm_rl.rollout.server.process import SERVER_WORK_SHARE, memory_fraction
 from vlm_rl.rollout.server.weights import _BUCKET_BYTES
-from vlm_rl.settings import RolloutSettings
 
 _DEDICATED_SHARE = 0.9  # of its GPU, for a server that has it alone
 
@@ -23,8 +22,10 @@ class _Batch(NamedTuple):
     activations: float
 
 
-def cache_bytes(settings: RolloutSettings, gpu_bytes: int) -> int:
-    return (gpu_bytes // 4 or 4 << 30) if settings.kv_cache_mb is None else settings.kv_cache_mb << 20
+def cache_limit(job: Job) -> int:
+    """In bytes, as the embedded engine will choose it."""
+    held = job.resident() | {"image features": job.settings.model.vision_cache_mb << 20}
+    return cache_bytes(job.settings.rollout, job.gpu_bytes - sum(held.values()) if job.gpu_bytes else None)
 
 
 def sampling_memory(job: Job) -> MemoryUse:
@@ -39,7 +40,7 @@ def sampling_memory(job: Job) -> MemoryUse:
 
 def kept_cache(job: Job, mixed: bool) -> float:
     """The embedded engine keeps a small KV cache during the update, and frees a large one."""
-    caches, most = [batch.cache for batch in _batches(job)] if job.is_embedded else [0], _LASTING_SHARE * job.gpu_bytes
+    caches, most = [batch.cache for batch in _batches(job)] if job.is_embedded else [0], LASTING_SHARE * job.gpu_bytes
     return min(max(caches), most) if mixed else max((cache for cache in caches if cache <= most), default=0)
 
 
@@ -69,20 +70,23 @@ def _batch(job: Job, prompts: int, samples: int) -> _Batch:
     if not isinstance(family, FastFamily):  # one episode at a time
         images = episode.prompt_images + episode.branch_images
         return _Batch(0, job.episode_key_bytes + _prefill(job, episode.prompt + episode.branch, images))
-    max_bytes = cache_bytes(job.settings.rollout, job.gpu_bytes)
+    max_bytes = cache_limit(job)
     cache = _grown_cache(family, job.dtype, max_bytes, 0)
-    pages = pages_for(episode.prompt) + samples * pages_for(episode.branch + _STRETCH)
-    first_turn = pages_for(episode.prompt) + samples * pages_for(episode.replies // episode.turns + _STRETCH)
-    running = min(prompts, max(cache.budget // (first_turn + 2 * samples * cache.state_pages), 1))
+    pages = pages_for(episode.prompt) + samples * pages_for(episode.branch + STRETCH)
+    reply = episode.replies // episode.turns
+    at_first = pages_for(episode.prompt) + samples * pages_to_admit(0, 0, reply)
+    fitting = min(cache.most_pages // at_first, cache.budget // (at_first + 2 * samples * cache.state_pages))
+    running = min(prompts, max(min(fitting, MOST_REPLIES // samples), 1))
     # Finished sequences keep their pages and recurrent states for a next turn, until the room is needed.
     waiting = min((prompts - running) * (1 + samples), cache.budget // 4 // (cache.state_pages or 1))
     held = min(prompts, running + waiting // (1 + samples)) if cache.state_pages else prompts
-    cache = _grown_cache(family, job.dtype, max_bytes, min(held * pages, max(cache.budget, pages)))
+    cache = _grown_cache(family, job.dtype, max_bytes, min(held * pages, max(cache.most_pages, pages)))
 
     most = _PACK_TOKENS[job.device]
     at_once = min(running, max(most // episode.prompt, 1))
     prefill = _prefill(job, at_once * episode.prompt, at_once * episode.prompt_images)
-    if episode.observations:  # a history that has lost its pages is computed again, whole
+    is_preempted = running > 1 and not cache.fits(running * pages, 2 * running * samples)
+    if episode.observations or is_preempted:  # a history that has lost its pages is computed again, whole
         tokens = min(running * samples * episode.branch, max(most, episode.branch))
         prefill = max(prefill, _prefill(job, tokens, tokens * episode.branch_images / episode.branch))
     # Choosing a token holds the logits, the log-probs, the probabilities and their sums. Top-p also sorts them.

@@ -104,9 +104,10 @@ def _unit(vectors: Tensor) -> Tensor:
 
 def _one_token(*inputs: Tensor) -> tuple[Tensor, Tensor]:
     query, key, value, decay, beta, state = inputs
-    state = state * decay.exp()[..., None, None]
+    in_place = state if torch.is_inference_mode_enabled() else None  # while decoding, where no old state is needed
+    state = torch.mul(state, decay.exp()[..., None, None], out=in_place)
     correction = (value - (key[..., None, :] @ state)[..., 0, :]) * beta[..., None]
-    state = state.addcmul(key[..., None], correction[..., None, :])
+    state = torch.addcmul(state, key[..., None], correction[..., None, :], out=in_place)
     return (query[..., None, :] @ state)[..., 0, :], state
 
 

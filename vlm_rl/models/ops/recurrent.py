@@ -12,6 +12,7 @@ from vlm_rl.models.ops.attention import Lengths, TreeAttention, places_of
 
 State = tuple[Tensor, ...]  # each is [sequences, ...]
 # (inputs, lengths, state) -> outputs and the final state, of sequences that lie end to end. No state is all zeros.
+# In inference mode it may update the state that it is given, and return that.
 Scan = Callable[[Tensor, Lengths, State | None], tuple[Tensor, State]]
 
 

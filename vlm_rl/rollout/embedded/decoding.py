@@ -1,8 +1,8 @@
 """A batch of sequences as the tensors that one decoding pass takes."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -16,12 +16,19 @@ from vlm_rl.rollout.embedded.kv_cache import Cached
 
 
 def page_tables(
-    prompts: Sequence[Cached], own: Sequence[Cached], device: torch.device, rounded: bool
+    prompts: Sequence[Cached], own: Sequence[Cached], device: torch.device, rounded: bool, most_rows: int = 0
 ) -> tuple[PageTable, PageTable]:
-    """`prompts` and `own` are by row. `rounded` pads to a few shapes, since each shape needs a CUDA graph."""
+    """`prompts` and `own` are by row. `rounded` pads to a few shapes, since each shape needs a CUDA graph.
+
+    Padding stops at `most_rows`, if that is given.
+    """
     size = _rounded if rounded else int
-    readers = [list(rows) for _, rows in groupby(range(len(own)), prompts.__getitem__)]
-    padded_rows = size(len(own))
+    by_prompt = defaultdict(list)
+    for row, prompt in enumerate(prompts):
+        by_prompt[prompt].append(row)
+    readers, padded_rows = list(by_prompt.values()), size(len(own))
+    if most_rows:
+        padded_rows = max(min(padded_rows, most_rows), len(own))
 
     def table(sequences: Sequence[Cached], rows: Sequence[Sequence[int]], count: int, width: int) -> PageTable:
         lengths = [sequence.length for sequence in sequences] + [1] * (count - len(sequences))
@@ -31,13 +38,13 @@ def page_tables(
         return PageTable(*(torch.from_numpy(array).to(device) for array in arrays))
 
     return (
-        table([prompts[rows[0]] for rows in readers], readers, size(len(readers)), size(max(map(len, readers)))),
+        table(list(by_prompt), readers, size(len(readers)), size(max(map(len, readers)))),
         table(own, [[row] for row in range(padded_rows)], padded_rows, 1),
     )
 
 
 class DecodeAttention:
-    """Stores each row's new key and value as the last of its `own`, and attends. `states` are replaced in place."""
+    """Stores each row's new key and value as the last of its `own`, and attends. `states` are updated in place."""
 
     def __init__(
         self,
@@ -45,7 +52,7 @@ class DecodeAttention:
         prompts: PageTable,
         own: PageTable,
         kernel: PagedKernel,
-        states: dict[int, State | None] | None = None,
+        states: Mapping[int, State] | None = None,
     ) -> None:
         self.pools, self.tables, self.kernel, self._states = pools, (prompts, own), kernel, states or {}
         place = own.lengths - 1
@@ -62,12 +69,16 @@ class DecodeAttention:
         return self.kernel(query, pool, *self.tables, scale)
 
     def recur(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
-        output, self._states[layer] = scan(inputs, self._single_tokens, self._states[layer])
+        output, after = scan(inputs, self._single_tokens, self._states[layer])
+        for old, new in zip(self._states[layer], after, strict=True):
+            if new is not old:
+                old.copy_(new)
         return output
 
     @cached_property
     def _single_tokens(self) -> Lengths:
-        return Lengths.of([1] * len(self.slots), self.slots.device)
+        rows = len(self.slots)  # the offsets are made on the device, since a graph cannot copy from the host
+        return Lengths([1] * rows, torch.arange(rows + 1, dtype=torch.int32, device=self.slots.device))
 
 
 def _power_of_two(count: int) -> int:

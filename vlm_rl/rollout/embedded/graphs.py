@@ -1,6 +1,6 @@
 """CUDA graphs of one function: one for each shape of its inputs, kept until what they point to moves."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ Function = Callable[..., Tensor]
 
 
 class Graphs:
-    """`function` must give the same when it is called twice. Each graph is compared with it before it is used."""
+    """Each graph is compared with its function before it is used, so the function runs more than once."""
 
     def __init__(self) -> None:
         self.work = True
@@ -28,20 +28,29 @@ class Graphs:
             self._addresses = addresses
             self.clear()
 
-    def __call__(self, function: Function, *inputs: Tensor) -> Tensor:
+    def __call__(self, function: Function, *inputs: Tensor, updated: Sequence[Tensor] = ()) -> Tensor:
+        """`function` must give the same again once the tensors in `updated` are put back as they were."""
         shapes = tuple(tensor.shape for tensor in inputs)
         if shapes in self._replays:
             return self._replays[shapes](*inputs)
+        if not self.work:
+            return function(*inputs)
+        before = [tensor.clone() for tensor in updated]
         expected = function(*inputs)  # which also warms it up
+
+        def again(run: Function) -> Tensor:
+            for tensor, old in zip(updated, before, strict=True):
+                tensor.copy_(old)
+            return run(*inputs)
 
         def first_replay() -> list[Tensor]:
             self._replays[shapes] = self._capture(function, [tensor.clone() for tensor in inputs])
-            return [self._replays[shapes](*inputs)]
+            return [again(self._replays[shapes])]
 
-        if self.work and not agrees("Decoding by CUDA graphs", first_replay, lambda: [expected]):
+        if not agrees("Decoding by CUDA graphs", first_replay, lambda: [expected]):
             self.work = False
             self.clear()
-            return function(*inputs)  # over whatever the graph wrote
+            return again(function)  # over whatever the graph wrote
         return expected
 
     def _capture(self, function: Function, buffers: list[Tensor]) -> Function:

@@ -40,7 +40,7 @@ class Kept:
 
 
 class PagedCache:
-    """It grows on demand. At `budget` pages, what is only kept gives way, latest first, since it is needed last."""
+    """It grows on demand. At `most_pages`, what is only kept gives way, latest first, since it is needed last."""
 
     def __init__(
         self,
@@ -55,9 +55,20 @@ class PagedCache:
         self._heads, self._size = [0 if depth in recurrent else heads for depth in range(layers)], size
         self._like = like
         self._page_bytes = 2 * max(sum(self._heads), 1) * size * PAGE * like.element_size()
-        self.budget = max_bytes // self._page_bytes
+        self.limit_to(max_bytes)
         self.state_pages = -(-state_bytes // self._page_bytes)  # what a state counts as
         self.free_buffers()
+
+    def limit_to(self, max_bytes: int) -> None:
+        self.budget = max_bytes // self._page_bytes  # in pages, for keys and states together
+
+    @property
+    def most_pages(self) -> int:
+        """Pages are never handed over to states, which lie elsewhere, so they must leave those some room."""
+        return self.budget // 2 if self.state_pages else self.budget
+
+    def fits(self, pages: int, states: int) -> bool:
+        return pages <= self.most_pages and pages + states * self.state_pages <= self.budget
 
     @property
     def bytes(self) -> int:
@@ -129,8 +140,8 @@ class PagedCache:
     def _new_page(self) -> int:
         while not self._free:
             pages = len(self._users)
-            if pages <= self.budget:
-                self._grow(min(max(pages, 64), self.budget + 1 - pages))
+            if pages <= self.most_pages:
+                self._grow(min(max(pages, 64), self.most_pages + 1 - pages))
             elif self.kept:
                 self._evict()
             else:  # one group alone is over the budget

@@ -65,6 +65,10 @@ class Replies:
         stopped = (tokens[:, None] == self._stop_ids).any(1)
         self._lengths[rows] = torch.where(stopped, lengths.minimum(counts + 1), lengths)
 
+    def so_far(self, rows: Sequence[int]) -> list[tuple[int, ...]]:
+        tokens, counts = (column[list(rows)].tolist() for column in (self._tokens, self._counts))
+        return [tuple(own[:count]) for own, count in zip(tokens, counts, strict=True)]
+
     def last_tokens(self, rows: Tensor) -> Tensor:
         return self._tokens[rows, self._counts[rows] - 1]
 

@@ -1,0 +1,41 @@
+"""The embedded engine's CUDA branches, against plain transformers."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from tests.helpers import load_policy, mixed_rows
+from tests.models.test_parity import assert_sampler_matches, reference_for
+from tests.simulated_gpu import state
+from vlm_rl.rollout.embedded.engine import EmbeddedEngine
+from vlm_rl.settings import RolloutSettings
+
+
+def sample_and_compare(model):
+    policy = load_policy(model, rank=2, device="cuda")
+    assert_sampler_matches(policy, reference_for(policy, model, "cuda"), mixed_rows()[1:3])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_vl_moe"])
+def test_graphs_of_recurrent_layers_and_experts_equal_plain_transformers(on_gpu, tiny, family):
+    """In float32, as on any GPU before the H100, torch's own product for experts cannot be captured."""
+    outcome = on_gpu(sample_and_compare, tiny(family))
+    assert not outcome.faults, "\n".join(outcome.faults)
+    assert outcome.counts["replay"] > 2
+
+
+def size_the_cache(model):
+    policy = load_policy(model, device="cuda", vision_cache_mb=8)
+    with patch.object(state.options, "total_memory", state.memory.now + (108 << 20)):
+        engine = EmbeddedEngine(policy, RolloutSettings())
+        before = engine._cache.budget * engine._cache._page_bytes
+        optimiser = torch.empty(40 << 20, dtype=torch.uint8, device="cuda")
+        engine.sync_weights()
+        after = engine._cache.budget * engine._cache._page_bytes
+    assert (before, after) == pytest.approx((50 << 20, (50 << 20) - optimiser.nbytes / 2), rel=0.02)
+
+
+def test_the_cache_takes_half_of_what_the_job_leaves_free(on_gpu, tiny):
+    outcome = on_gpu(size_the_cache, tiny("qwen2_vl"))
+    assert not outcome.faults, "\n".join(outcome.faults)
