@@ -54,14 +54,13 @@ def test_packs_are_evened_out_to_the_count_of_the_busiest_rank():
 
 @pytest.mark.parametrize("name", FAST_FAMILIES)
 @pytest.mark.parametrize("max_pixels", [5000, 300_000])
-def test_a_shrunk_image_gives_exactly_the_same_features(tiny, name, max_pixels):
+def test_a_shrunk_image_gives_exactly_the_same_pixels(tiny, name, max_pixels):
     policy = load_policy(tiny(name), max_pixels=max_pixels)
     for size in [(1500, 1000), (333, 2100)]:
         [image] = policy.family.render(ask(noise(*size).rotate(17))).images
         small = pickle.loads(pickle.dumps(policy.family.shrunk(image)))
         assert small.image.width * small.image.height < 0.5 * size[0] * size[1] and small.digest == image.digest
-        with torch.no_grad():
-            assert torch.equal(*(policy.family.encode_images(policy.model, [one])[0] for one in (image, small)))
+        assert torch.equal(policy.family.preprocess(image), policy.family.preprocess(small))
 
 
 def score_and_step(folder, config):

@@ -102,7 +102,15 @@ def launches(shape, gb, folder, groups=8, tokens=33):
 
 def tower_reads(folder):
     lines = ["Reads by the host in one pass of the vision tower, over four images:"]
-    for shape in ("qwen2-vl-7b", "qwen2.5-vl-3b", "qwen3-vl-4b", "qwen3.5-4b", "internvl3-2b", "gemma3-4b", "smolvlm-256m"):
+    for shape in (
+        "qwen2-vl-7b",
+        "qwen2.5-vl-3b",
+        "qwen3-vl-4b",
+        "qwen3.5-4b",
+        "internvl3-2b",
+        "gemma3-4b",
+        "smolvlm-256m",
+    ):
         policy = _policy(shape, 80, folder)
         pictures = tuple(Image.new("RGB", (448, 448), (shade, 0, 0)) for shade in range(4))
         images = policy.family.render((Message("user", pictures),)).images

@@ -39,3 +39,16 @@ def size_the_cache(model):
 def test_the_cache_takes_half_of_what_the_job_leaves_free(on_gpu, tiny):
     outcome = on_gpu(size_the_cache, tiny("qwen2_vl"))
     assert not outcome.faults, "\n".join(outcome.faults)
+
+
+def encode(model):
+    policy = load_policy(model, device="cuda", dtype="bfloat16")
+    images = policy.family.render(mixed_rows()[0]).images
+    policy.model.model.visual.register_forward_pre_hook(lambda *_: state.waits.clear())
+    policy.image_features(images)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_the_host_never_waits_inside_a_pass_of_the_tower(on_gpu, tiny, family):
+    outcome = on_gpu(encode, tiny(family))
+    assert not outcome.faults and not outcome.waits and outcome.launches["_varlen_attn"], outcome

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from vlm_rl.data.prefetch import Prefetcher
 from vlm_rl.data.router import Route, Router
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.settings import DataSettings
-from vlm_rl.types import Row, Stage, Task
+from vlm_rl.types import Observation, Row, Stage, Task
 from vlm_rl.utils.collectives import all_gather_list, map_across_ranks, own_share, shared_errors
 from vlm_rl.utils.seeds import derive_seed
 from vlm_rl.utils.signals import raise_if_stop_requested
@@ -74,6 +76,11 @@ class DataSampler:
         self._positions = dict.fromkeys(self._orders, 0)  # in each order: also counts the rows passed over
         self._bad_rows: set[int] = set()
         self._loader = Prefetcher(dataset.row_or_fault)
+
+    def prepare_rows_with(self, prepare: Callable[[Observation], None]) -> None:
+        """From now on, the thread that has loaded a row also calls this on its messages."""
+        self._loader.close()
+        self._loader = Prefetcher(partial(_prepared_row, self._dataset, prepare))
 
     def sample_tasks(
         self, count: int, stage: Stage, priority: Priority | None = None, progress: tuple[int, int] = (0, 0)
@@ -227,6 +234,13 @@ class DataSampler:
         if index not in self._bad_rows:
             self._bad_rows.add(index)
             log.warning(f"Skipping {reason}")
+
+
+def _prepared_row(dataset: Dataset, prepare: Callable[[Observation], None], index: int) -> Row | BadRow:
+    if isinstance(row := dataset.row_or_fault(index), Row):
+        with suppress(Exception):  # the env may show other images. If not, the row's check or its pass meets this again
+            prepare(row.messages)
+    return row
 
 
 def _value_numbers(dataset: Dataset, column: str) -> np.ndarray:

@@ -244,6 +244,7 @@ def build_trainer(
             leave_out_rows_of(Path(origin_of(loader.checkpoint)), sets, settings, tasks)
         evaluator = build_evaluator(tasks, val, loader, _rows_that_fill_a_rank(settings, loader.device))
     backend = build_backend(loader, settings, algorithm.needs)
+    sampler.prepare_rows_with(backend.policy.preprocess_images)
     with shared_errors():
         views = view_loader.load_all(backend)
     teacher = next((view for view in views if view.name == TEACHER and view.scorer), None)

@@ -21,7 +21,7 @@ from vlm_rl.models.parts import lora_switched_off, vision_parameters
 from vlm_rl.models.prefix_tree import PrefixTree
 from vlm_rl.models.scores import Scores
 from vlm_rl.models.vision_cache import VisionCache
-from vlm_rl.types import Episode, Prompt, PromptImage, PromptSize
+from vlm_rl.types import Episode, Observation, Prompt, PromptImage, PromptSize
 from vlm_rl.utils.batching import runs_that_fit
 
 _GPU_BATCH_TOKENS = 8192  # of images, in one pass through the tower
@@ -91,6 +91,9 @@ class Policy(nn.Module):
         """Layers that every `forward` calls exactly once, whatever it is given."""
         return []
 
+    def preprocess_images(self, messages: Observation) -> None:
+        """On any thread, ahead of the passes that will read them."""
+
     def weights_changed(self) -> None:
         """Forget whatever the old weights computed."""
         if self.trains_vision:
@@ -152,6 +155,9 @@ class FastPolicy(Policy):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return float_matmul(hidden, self.model.get_output_embeddings().weight.T)
+
+    def preprocess_images(self, messages: Observation) -> None:
+        self.family.preprocess_ahead(messages, lambda one: self.trains_vision or one.digest not in self.vision_cache)
 
     def image_features(self, images: Sequence[PromptImage]) -> list[Tensor]:
         if self.trains_vision and torch.is_grad_enabled():

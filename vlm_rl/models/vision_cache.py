@@ -32,6 +32,9 @@ class VisionCache:
         self._host_bytes, self._on_host = host_bytes, dict[str, Tensor]()
         self._images: WeakValueDictionary[str, Image] = WeakValueDictionary()
 
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._entries or bool(self._folder and (self._folder / f"{digest}.safetensors").exists())
+
     def get(self, digest: str, device: torch.device) -> Tensor | None:
         if digest in self._entries:
             self._entries.move_to_end(digest)

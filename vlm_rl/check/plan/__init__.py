@@ -10,6 +10,7 @@ from vlm_rl.check.plan.job import Job, MemoryUse, count_trained, largest
 from vlm_rl.check.plan.sampling import sampling_memory, server_shortfall
 from vlm_rl.check.plan.update import update_memory
 from vlm_rl.job.memory import count, moment_bytes
+from vlm_rl.models.families import pixel_cache
 
 PHASES = ("start-up", "sampling", "update")
 _MIXED_UPDATE = "update, mixed lengths"
@@ -56,9 +57,11 @@ class Plan:
         """The first machine's host memory. Loading and saving never overlap, so only the larger of the two counts."""
         job, rollout, local = self.job, self.job.settings.rollout, self.local_ranks
         rows = max(2 * job.own_groups, job.evaluation_rows) + rollout.max_staleness * job.own_groups
+        decoded = rows * job.episode.decoded_bytes
+        preprocessed = min(1.5 * decoded, pixel_cache.MAX_BYTES)  # six bytes a pixel for Qwen, against four
         usage: MemoryUse = {
             "processes": local * _PROCESS_BYTES,
-            "images": local * rows * job.episode.decoded_bytes,
+            "images": local * (decoded + preprocessed),
             "image features": local * job.host_features,
             "offloaded state": local * job.state().get("offloaded", 0),
         }

@@ -2,17 +2,19 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from PIL.Image import Image, fromarray
 from torch import Tensor, nn
 
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.models.families.chat import Chat
+from vlm_rl.models.families.pixel_cache import PixelCache
 from vlm_rl.models.ops.attention import DELEGATED
 from vlm_rl.settings import VideoSettings
 from vlm_rl.types import (
@@ -27,6 +29,7 @@ from vlm_rl.types import (
     VideoInfo,
     visuals_in,
 )
+from vlm_rl.utils.background import results_of_all
 
 _COORDINATES = {"qwen2_5_vl": "pixels", "gemma3": "thousandths_yx"}
 
@@ -222,6 +225,10 @@ class FastFamily(ModelFamily):
     sglang_refusal: str | None = "this family has not been tested against the real server"
     vllm_refusal: str | None = sglang_refusal
 
+    def __init__(self, files: ModelFiles) -> None:
+        super().__init__(files)
+        self.pixel_cache = PixelCache()
+
     @property
     def layer_kinds(self) -> Sequence[str]:
         config = self.text_config
@@ -272,6 +279,36 @@ class FastFamily(ModelFamily):
     def rotary(self, decoder: Any, hidden: Tensor, positions: Tensor) -> Sequence[Any]:
         """Each layer's `position_embeddings`."""
         return [decoder.rotary_emb(hidden, self.rotary_input(positions))] * len(decoder.layers)
+
+    def preprocess(self, image: PromptImage) -> Tensor:
+        """The image processor's output as bytes, [pieces, 3, ...], not yet normalised. `tower_input` needs it."""
+        raise NotImplementedError
+
+    def preprocess_ahead(self, messages: Observation, is_needed: Callable[[PromptImage], bool]) -> None:
+        """For another thread, so that `tower_input` finds the work done."""
+        if type(self).preprocess is FastFamily.preprocess or self.pixel_cache.is_full:
+            return
+        for part in visuals_in(messages):
+            laid_out = self.lay_out_video(part)[1] if isinstance(part, Video) else [self.lay_out(part)]
+            for image in filter(is_needed, with_digests(Prompt((), tuple(laid_out))).images):
+                self._preprocessed(image, image.image if isinstance(part, Video) else part)
+
+    def tower_input(self, images: Sequence[PromptImage], device: torch.device) -> Tensor:
+        """Every image's pieces, normalised. They travel as bytes, which are a quarter of the size."""
+        parts = results_of_all([partial(self._preprocessed, one, one.image) for one in images], torch.get_num_threads())
+        pixels, processor = torch.cat([part.to(device) for part in parts]).contiguous().float(), self.image_processor
+        if processor.do_rescale:
+            pixels *= processor.rescale_factor
+        if processor.do_normalize:
+            mean, std = (pixels.new_tensor(one).view(-1, 1) for one in (processor.image_mean, processor.image_std))
+            pixels.view(len(pixels), 3, -1).sub_(mean).div_(std)
+        return pixels
+
+    def _preprocessed(self, image: PromptImage, source: Image) -> Tensor:
+        if (pixels := self.pixel_cache.get(image)) is None:
+            pixels = self.preprocess(image)
+        self.pixel_cache.put(image, pixels, source)
+        return pixels
 
     @abstractmethod
     def image_text(self, image: PromptImage, placeholder: str) -> str:

@@ -51,6 +51,10 @@ class Gemma3(FastFamily):
         pictures = [one.image for one in images]
         return self.image_processor(pictures, do_pan_and_scan=False, return_tensors="pt", **options)["pixel_values"]
 
+    def preprocess(self, image: PromptImage) -> Tensor:
+        return self.pixels([image], do_rescale=False, do_normalize=False).byte()
+
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
-        pixels = self.pixels(images).to(next(model.model.vision_tower.parameters()))
+        weight = next(model.model.vision_tower.parameters())
+        pixels = self.tower_input(images, weight.device).to(weight)
         return list(model.model.get_image_features(pixels, return_dict=True).pooler_output[:, :, None])

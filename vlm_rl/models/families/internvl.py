@@ -53,8 +53,10 @@ class InternVL(FastFamily):
         tile, tiles = self.image_processor.size, image.num_tokens // self.files.config.image_seq_length
         if tiles * tile.height * tile.width >= image.image.width * image.image.height:
             return image
-        pixels = self.tiles(image, do_rescale=False, do_normalize=False).byte().permute(0, 2, 3, 1)
-        return Tiled.of(image, pixels.numpy())
+        return Tiled.of(image, self.preprocess(image).permute(0, 2, 3, 1).numpy())
+
+    def preprocess(self, image: PromptImage) -> Tensor:
+        return self.tiles(image, do_rescale=False, do_normalize=False).byte()
 
     def tiles(self, image: PromptImage, **options: bool) -> Tensor:
         images = [image.image]
@@ -67,8 +69,7 @@ class InternVL(FastFamily):
         return tokenizer.start_image_token + placeholder * image.num_tokens + tokenizer.end_image_token
 
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
-        pixels = torch.cat(list(map(self.tiles, images)))
-        pixels = pixels.to(next(model.model.vision_tower.parameters()).device)
+        pixels = self.tower_input(images, next(model.model.vision_tower.parameters()).device)
         # On a CPU, tiles run fastest alone, while their activations fit its cache.
         parts = pixels.split(len(pixels) if pixels.is_cuda else 1)
         features = torch.cat([model.model.get_image_features(part, return_dict=True).pooler_output for part in parts])

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
+from transformers import vision_utils
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
 from vlm_rl.errors import UserError
@@ -162,11 +163,31 @@ class QwenVL(FastFamily):
             patches[:, :, time] = frame["pixel_values"].view_as(patches)[:, :, 0]
         return first["pixel_values"], first["image_grid_thw"]
 
+    def preprocess(self, image: PromptImage) -> Tensor:
+        return self._patches_of(image, do_rescale=False, do_normalize=False)[0].byte().unflatten(1, (3, -1))
+
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
         """The tower attends within a pair of frames and no further, so a pair is encoded as an image is."""
-        device = next(model.model.visual.parameters()).device
-        output = model.model.get_image_features(*(one.to(device) for one in self.patches(images)), return_dict=True)
+        tower, merge = model.model.visual, self.image_processor.merge_size
+        pixels = self.tower_input(images, next(tower.parameters()).device).flatten(1)
+        # The grid stays on the host, so the lengths that come of it are never read back from the device.
+        grid = torch.tensor([(1, image.grid[0] * merge, image.grid[1] * merge) for image in images])
+        output = model.model.get_image_features(pixels, grid, return_dict=True, **_indexes(tower, grid, pixels.device))
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or [])]
         # Some transformers releases split a level by image, and some do not.
         joined = [level if isinstance(level, Tensor) else torch.cat(list(level)) for level in levels]
         return list(torch.stack(joined, dim=1).split([image.num_tokens for image in images]))
+
+
+def _indexes(tower: Any, grid: Tensor, device: torch.device) -> dict[str, Tensor]:
+    """What the tower would work out from the grid, and needs on its own device."""
+    merge = tower.spatial_merge_size
+    found, on_host = {"position_ids": vision_utils.get_vision_position_ids(grid, merge)}, {}
+    if hasattr(tower, "window_size"):
+        windows = vision_utils.get_vision_window_index(grid, merge, tower.window_size, tower.patch_size)
+        found["window_index"], on_host["cu_window_seqlens"] = windows
+    if hasattr(tower, "num_grid_per_side"):
+        found["interp_indices"], found["interp_weights"] = vision_utils.get_vision_interpolation_indices_and_weights(
+            grid, tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners, merge
+        )
+    return {name: tensor.to(device) for name, tensor in found.items()} | on_host

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, ClassVar
 
@@ -66,7 +65,10 @@ class SmolVLM(FastFamily):
 
     def tile_pixels(self, image: PromptImage) -> np.ndarray:
         """[tiles, height, width, 3] in bytes, as the tower sees them."""
-        return self.tiles(image, do_rescale=False, do_normalize=False).byte().permute(0, 2, 3, 1).numpy()
+        return self.preprocess(image).permute(0, 2, 3, 1).numpy()
+
+    def preprocess(self, image: PromptImage) -> Tensor:
+        return self.tiles(image, do_rescale=False, do_normalize=False).byte()
 
     def image_text(self, image: PromptImage, placeholder: str) -> str:
         rows, columns = image.grid
@@ -87,11 +89,10 @@ class SmolVLM(FastFamily):
         return self.image_processor(images=[images], return_tensors="pt", **options)["pixel_values"][0]
 
     def encode_images(self, model: Any, images: Sequence[PromptImage]) -> list[Tensor]:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # PIL resizes without the GIL
-            tiles = list(pool.map(self.tiles, images))
         tower = model.model.vision_model
+        weight = tower.embeddings.patch_embedding.weight
         # Channels last, or the patches come out transposed and every layer pays for it.
-        pixels = torch.cat(tiles).to(tower.embeddings.patch_embedding.weight, memory_format=torch.channels_last)
+        pixels = self.tower_input(images, weight.device).to(weight, memory_format=torch.channels_last)
         # On a CPU, tiles run fastest alone, while their activations fit its cache.
         patches = [
             tower(pixel_values=part).last_hidden_state for part in pixels.split(len(pixels) if pixels.is_cuda else 1)

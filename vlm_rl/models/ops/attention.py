@@ -55,7 +55,8 @@ class Lengths:
 
     @classmethod
     def of(cls, each: list[int], device: torch.device) -> "Lengths":
-        return cls(each, torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device))
+        offsets = torch.tensor([0, *accumulate(each)], dtype=torch.int32)
+        return cls(each, offsets.to(device, non_blocking=True))  # a blocking copy would wait for every kernel
 
 
 class CausalAttention:

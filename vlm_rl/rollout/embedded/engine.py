@@ -41,6 +41,13 @@ class _Reply:
     number: int = -1  # in `Replies`, once it has begun
     sampled: tuple[int, ...] = ()  # before it was last preempted
 
+    @property
+    def continued(self) -> SampleRequest:
+        """What it has sampled is read as a part of its history."""
+        sample, unstable = self.sample, self.sample.unstable_tokens
+        history = sample.history + Prompt(self.sampled)
+        return replace(sample, history=history, unstable_tokens=unstable and unstable + len(self.sampled))
+
 
 @dataclass(eq=False, slots=True)
 class _Row:
@@ -172,14 +179,11 @@ class _Batch(Stream):
         self._waiting.append((request.prompt, list(map(_Reply, request.samples, futures))))
 
     def _begin(self, admitted: Sequence[_Waiting]) -> None:
-        """Prefill, and add a token to each reply. What a preempted reply has sampled is read as its history is."""
+        """Prefill, and add a token to each reply."""
         if fresh := [reply for _, replies in admitted for reply in replies if not reply.sampled]:
             for reply, number in zip(fresh, self._replies.add([reply.sample for reply in fresh]), strict=True):
                 reply.number = number
-        requests = [
-            Request(prompt, [replace(one.sample, history=one.sample.history + Prompt(one.sampled)) for one in replies])
-            for prompt, replies in admitted
-        ]
+        requests = [Request(prompt, [reply.continued for reply in replies]) for prompt, replies in admitted]
         filled, new, hidden = Prefill(self._policy, self._cache, self._read_as_rows)(requests), [], []
         for (_, replies), (tokens, prompt, pieces) in zip(admitted, filled, strict=True):
             for reply, piece in zip(replies, pieces, strict=True):
