@@ -27,13 +27,13 @@ def test_graphs_of_recurrent_layers_and_experts_equal_plain_transformers(on_gpu,
 
 def size_the_cache(model):
     policy = load_policy(model, device="cuda", vision_cache_mb=8)
-    with patch.object(state.options, "total_memory", state.memory.now + (108 << 20)):
+    with patch.object(state.options, "total_memory", state.memory.now + ((2048 + 4000 + 8) << 20)):
         engine = EmbeddedEngine(policy, RolloutSettings())
         before = engine._cache.budget * engine._cache._page_bytes
         optimiser = torch.empty(40 << 20, dtype=torch.uint8, device="cuda")
         engine.sync_weights()
         after = engine._cache.budget * engine._cache._page_bytes
-    assert (before, after) == pytest.approx((50 << 20, (50 << 20) - optimiser.nbytes / 2), rel=0.02)
+    assert (before, after) == pytest.approx((2000 << 20, (2000 << 20) - optimiser.nbytes / 2), abs=1 << 20)
 
 
 def test_the_cache_takes_half_of_what_the_job_leaves_free(on_gpu, tiny):

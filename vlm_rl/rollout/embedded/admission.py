@@ -7,14 +7,17 @@ STRETCH = 16  # tokens between changes to the batch. On a CPU, where looking is 
 MOST_REPLIES = 1024  # at once. More would decode no faster, and their logits lie outside the cache
 LASTING_SHARE = 0.1  # of a GPU. A larger cache is given back for the update, which needs the room more
 _CPU_CACHE_BYTES = 4 << 30
+_PREFILL_BYTES = 2 << 30
 _FIRST_TOKENS, _NEXT_TOKENS = 256, 64
 
 
 def cache_bytes(settings: RolloutSettings, free_gpu_bytes: float | None) -> int:
-    """By default half of what the job leaves free. The other half is for prefill, logits and the allocator."""
+    """By default half of what the job and prefill leave free. The rest is for logits, graphs and the allocator."""
     if settings.kv_cache_mb is not None:
         return settings.kv_cache_mb << 20
-    return _CPU_CACHE_BYTES if free_gpu_bytes is None else max(int(free_gpu_bytes) // 2, 0)
+    if free_gpu_bytes is None:
+        return _CPU_CACHE_BYTES
+    return int(max(free_gpu_bytes - _PREFILL_BYTES, free_gpu_bytes / 2, 0) / 2)
 
 
 def pages_to_admit(history: int, sampled: int, limit: int) -> int:
