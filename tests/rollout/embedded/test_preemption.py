@@ -50,9 +50,7 @@ def test_a_preempted_reply_has_the_same_tokens(tiny, device, graphs_anywhere, pr
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
-def test_later_turns_equal_the_trainer_after_a_preemption(
-    tiny, device, graphs_anywhere, preempted, monkeypatch, family
-):
+def test_later_turns_equal_the_trainer_after_preemption(tiny, device, graphs_anywhere, preempted, monkeypatch, family):
     policy = load_policy(tiny(family), device=device)
     policy.family.stop_ids = frozenset()
     engine = graphs_anywhere(EmbeddedEngine(policy, RolloutSettings()))

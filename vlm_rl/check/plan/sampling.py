@@ -10,7 +10,8 @@ from vlm_rl.models.families.base import FastFamily, kv_shape
 from vlm_rl.models.ops.pages import PAGE
 from vlm_rl.rollout.embedded.admission import LASTING_SHARE, MOST_REPLIES, STRETCH, cache_bytes, pages_to_admit
 from vlm_rl.rollout.embedded.kv_cache import Cached, PagedCache, pages_for
-from vlm_rl.rollout.embedded.prefill import _PACK_TOKENS
+from vlm_rl.rollout.embedded.prefill import pack_tokens
+from vlm_rl.rollout.embedded.states import RunningStates
 from vlm_rl.rollout.server.process import SERVER_WORK_SHARE, memory_fraction
 from vlm_rl.rollout.server.weights import _BUCKET_BYTES
 
@@ -82,7 +83,7 @@ def _batch(job: Job, prompts: int, samples: int) -> _Batch:
     held = min(prompts, running + waiting // (1 + samples)) if cache.state_pages else prompts
     cache = _grown_cache(family, job.dtype, max_bytes, min(held * pages, max(cache.most_pages, pages)))
 
-    most = _PACK_TOKENS[job.device]
+    most = pack_tokens(family, job.device)
     at_once = min(running, max(most // episode.prompt, 1))
     prefill = _prefill(job, at_once * episode.prompt, at_once * episode.prompt_images)
     is_preempted = running > 1 and not cache.fits(running * pages, 2 * running * samples)
@@ -91,8 +92,9 @@ def _batch(job: Job, prompts: int, samples: int) -> _Batch:
         prefill = max(prefill, _prefill(job, tokens, tokens * episode.branch_images / episode.branch))
     # Choosing a token holds the logits, the log-probs, the probabilities and their sums. Top-p also sorts them.
     logits = 4 * running * samples * len(job.model.head) * (9 if settings.sampling.top_p < 1 else 4)
-    decoding = logits + 2 * running * samples * family.state_bytes
-    return _Batch(cache.bytes, (waiting + running) * family.state_bytes + max(prefill, decoding))
+    # The running states stay while the next prompts are read, and are copied while a graph is checked.
+    states = RunningStates(family.recurrent_layers).room_for(running * samples) * family.state_bytes
+    return _Batch(cache.bytes, (waiting + running) * family.state_bytes + states + max(prefill, logits, states))
 
 
 @lru_cache

@@ -28,7 +28,7 @@ def page_tables(
         by_prompt[prompt].append(row)
     readers, padded_rows = list(by_prompt.values()), size(len(own))
     if most_rows:
-        padded_rows = max(min(padded_rows, most_rows), len(own))
+        padded_rows = min(padded_rows, most_rows)
 
     def table(sequences: Sequence[Cached], rows: Sequence[Sequence[int]], count: int, width: int) -> PageTable:
         lengths = [sequence.length for sequence in sequences] + [1] * (count - len(sequences))

@@ -263,7 +263,7 @@ class _Batch(Stream):
         stretch = min(STRETCH, replies.most_left(numbers))
         for sequence in sequences:
             cache.reserve(sequence, stretch)
-        most_rows = cache.state_pages and max(cache.budget // (2 * cache.state_pages), 1)  # padding has states too
+        most_rows = held.room_for(len(rows)) if self._recurrent else 0  # padding has states too
         prompts, own = page_tables([row.prompt for row in rows], sequences, self._device, bool(graphs), most_rows)
         padding = (0, len(own.rows) - len(rows))
         positions = F.pad(torch.tensor([one.next_position for one in sequences], device=self._device), padding)

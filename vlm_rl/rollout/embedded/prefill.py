@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlm_rl.models.families.base import FastFamily
 from vlm_rl.models.ops.attention import CausalAttention, Lengths
 from vlm_rl.models.ops.recurrent import Scan, stacked, unstacked
 from vlm_rl.models.packing import Pack, Packer
@@ -145,8 +146,13 @@ class Prefill:
             done = level
 
 
+def pack_tokens(family: FastFamily, device: str) -> int:
+    """A recurrent layer works in float32, and takes several times the memory for each token."""
+    return _PACK_TOKENS[device] // (2 if family.recurrent_layers and device == "cuda" else 1)
+
+
 def _compute(pieces: Sequence[Piece], policy: FastPolicy, cache: PagedCache) -> None:
-    most = _PACK_TOKENS[policy.device.type]
+    most = pack_tokens(policy.family, policy.device.type)
 
     def fits(run: list[Piece]) -> bool:
         return sum(len(one.tokens) for one in run) <= most and sum(one.keys for one in run) <= _KEYS_A_TOKEN * most

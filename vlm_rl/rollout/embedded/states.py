@@ -8,6 +8,8 @@ from torch import Tensor
 from vlm_rl.models.ops.recurrent import State
 from vlm_rl.rollout.embedded.kv_cache import Cached
 
+_GROWTH = 8  # rows
+
 
 class RunningStates:
     """Its sequences take the first rows, with no gaps. While a sequence is here, it has no `states` of its own."""
@@ -16,6 +18,10 @@ class RunningStates:
         self._layers = layers
         self.buffers: list[Tensor] = []  # for each part of a state, [layers, rows, ...]
         self.rows: dict[Cached, int] = {}
+
+    def room_for(self, sequences: int) -> int:
+        """In rows. A state is large, so the buffers grow only a few rows beyond what is needed."""
+        return max([-(-sequences // _GROWTH) * _GROWTH, *(buffer.shape[1] for buffer in self.buffers)])
 
     def hold(self, sequences: Sequence[Cached], rows: int) -> dict[int, State]:
         """Take in the new ones among `sequences`. Returns each layer's first `rows` states, to be updated in place."""
