@@ -9,6 +9,7 @@ from tests.helpers import load_policy, mixed_rows
 from tests.models.test_parity import assert_sampler_matches, reference_for
 from tests.simulated_gpu import state
 from vlm_rl.rollout.embedded.engine import EmbeddedEngine
+from vlm_rl.rollout.embedded.kv_cache import Cached
 from vlm_rl.settings import RolloutSettings
 
 
@@ -36,8 +37,22 @@ def size_the_cache(model):
     assert (before, after) == pytest.approx((2000 << 20, (2000 << 20) - optimiser.nbytes / 2), abs=1 << 20)
 
 
-def test_the_cache_takes_half_of_what_the_job_leaves_free(on_gpu, tiny):
-    outcome = on_gpu(size_the_cache, tiny("qwen2_vl"))
+def sleep_on_a_full_gpu(model):
+    policy = load_policy(model, device="cuda", vision_cache_mb=0)
+    for free_pages, is_kept in ((1000, True), (200, False)):
+        engine = EmbeddedEngine(policy, RolloutSettings())
+        cache, weights = engine._cache, torch.empty(1000 * engine._cache.bytes, dtype=torch.uint8, device="cuda")
+        with patch.object(state.options, "total_memory", state.memory.now + free_pages * cache.bytes):
+            engine.sync_weights()
+        cache.reserve(Cached(), 1)
+        assert cache.bytes < weights.nbytes / 10
+        engine.sleep()
+        assert (len(cache._users) > 1) == is_kept
+
+
+@pytest.mark.parametrize("check", [size_the_cache, sleep_on_a_full_gpu])
+def test_the_cache_follows_what_the_job_leaves_free(on_gpu, tiny, check):
+    outcome = on_gpu(check, tiny("qwen2_vl"))
     assert not outcome.faults, "\n".join(outcome.faults)
 
 

@@ -33,7 +33,8 @@ class VisionCache:
         self._images: WeakValueDictionary[str, Image] = WeakValueDictionary()
 
     def __contains__(self, digest: str) -> bool:
-        return digest in self._entries or bool(self._folder and (self._folder / f"{digest}.safetensors").exists())
+        is_in_memory = digest in self._entries or digest in self._on_host
+        return is_in_memory or bool(self._folder and (self._folder / f"{digest}.safetensors").exists())
 
     def get(self, digest: str, device: torch.device) -> Tensor | None:
         if digest in self._entries:

@@ -119,6 +119,18 @@ def test_buffers_and_graphs_outlive_a_step_and_follow_its_weights(tiny, device, 
     assert found[0] == found[1] and found[0][1]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe"])
+def test_experts_and_recurrent_layers_decode_from_graphs(tiny, family, dtype):
+    policy = load_policy(tiny(family), rank=2, device="cuda", dtype=dtype)
+    engine = EmbeddedEngine(policy, RolloutSettings())
+    results = engine.generate(requests_for(policy), SamplingSettings())
+    assert engine._graphs.work and engine._graphs._replays
+    for row, completions in zip(mixed_rows(), results, strict=True):
+        assert (sampler_logprobs(completions) - trainer_logprobs(policy, row, completions, 1.0)).abs().mean() < 0.1
+
+
 def test_a_graph_that_differs_gives_way(tiny, monkeypatch, caplog):
     policy = load_policy(tiny("qwen2_vl"))
     engine = EmbeddedEngine(policy, RolloutSettings())

@@ -8,7 +8,7 @@ import torch
 from vlm_rl.check.plan.job import Job, MemoryUse, largest
 from vlm_rl.models.families.base import FastFamily, kv_shape
 from vlm_rl.models.ops.pages import PAGE
-from vlm_rl.rollout.embedded.admission import LASTING_SHARE, MOST_REPLIES, STRETCH, cache_bytes, pages_to_admit
+from vlm_rl.rollout.embedded.admission import MOST_REPLIES, STRETCH, cache_bytes, lasting_bytes, pages_to_admit
 from vlm_rl.rollout.embedded.kv_cache import Cached, PagedCache, pages_for
 from vlm_rl.rollout.embedded.prefill import pack_tokens
 from vlm_rl.rollout.embedded.states import RunningStates
@@ -25,8 +25,7 @@ class _Batch(NamedTuple):
 
 def cache_limit(job: Job) -> int:
     """In bytes, as the embedded engine will choose it."""
-    held = job.resident() | {"image features": job.settings.model.vision_cache_mb << 20}
-    return cache_bytes(job.settings.rollout, job.gpu_bytes - sum(held.values()) if job.gpu_bytes else None)
+    return cache_bytes(job.settings.rollout, _free_bytes(job) if job.gpu_bytes else None)
 
 
 def sampling_memory(job: Job) -> MemoryUse:
@@ -41,7 +40,8 @@ def sampling_memory(job: Job) -> MemoryUse:
 
 def kept_cache(job: Job, mixed: bool) -> float:
     """The embedded engine keeps a small KV cache during the update, and frees a large one."""
-    caches, most = [batch.cache for batch in _batches(job)] if job.is_embedded else [0], LASTING_SHARE * job.gpu_bytes
+    caches = [batch.cache for batch in _batches(job)] if job.is_embedded else [0]
+    most = lasting_bytes(job.gpu_bytes, _free_bytes(job))
     return min(max(caches), most) if mixed else max((cache for cache in caches if cache <= most), default=0)
 
 
@@ -57,6 +57,11 @@ def min_server_share(job: Job) -> float:
 def server_shortfall(job: Job) -> float:
     share = memory_fraction(job.settings.rollout) or _DEDICATED_SHARE
     return max(min_server_share(job) - share, 0) * job.gpu_bytes
+
+
+def _free_bytes(job: Job) -> float:
+    held = job.resident() | {"image features": job.settings.model.vision_cache_mb << 20}
+    return job.gpu_bytes - sum(held.values())
 
 
 def _batches(job: Job) -> list[_Batch]:

@@ -5,7 +5,6 @@ from vlm_rl.settings import RolloutSettings
 
 STRETCH = 16  # tokens between changes to the batch. On a CPU, where looking is free, a reply's end is one too
 MOST_REPLIES = 1024  # at once. More would decode no faster, and their logits lie outside the cache
-LASTING_SHARE = 0.1  # of a GPU. A larger cache is given back for the update, which needs the room more
 _CPU_CACHE_BYTES = 4 << 30
 _PREFILL_BYTES = 2 << 30
 _FIRST_TOKENS, _NEXT_TOKENS = 256, 64
@@ -18,6 +17,11 @@ def cache_bytes(settings: RolloutSettings, free_gpu_bytes: float | None) -> int:
     if free_gpu_bytes is None:
         return _CPU_CACHE_BYTES
     return int(max(free_gpu_bytes - _PREFILL_BYTES, free_gpu_bytes / 2, 0) / 2)
+
+
+def lasting_bytes(gpu_bytes: int, free_gpu_bytes: float) -> float:
+    """A cache up to this size stays, with its graphs. A larger one is freed for the update, which needs the room."""
+    return max(min(gpu_bytes / 10, free_gpu_bytes / 5), 0)
 
 
 def pages_to_admit(history: int, sampled: int, limit: int) -> int:

@@ -19,7 +19,7 @@ from vlm_rl.models.ops.skinny_gemm import MOST_ROWS
 from vlm_rl.models.policy import FastPolicy
 from vlm_rl.models.prefix_tree import Symbols
 from vlm_rl.models.weights import WeightSource, refresh
-from vlm_rl.rollout.embedded.admission import LASTING_SHARE, MOST_REPLIES, STRETCH, cache_bytes, pages_to_admit
+from vlm_rl.rollout.embedded.admission import MOST_REPLIES, STRETCH, cache_bytes, lasting_bytes, pages_to_admit
 from vlm_rl.rollout.embedded.cpu_decoder import CpuDecoder
 from vlm_rl.rollout.embedded.decoding import DecodeAttention, page_tables
 from vlm_rl.rollout.embedded.gpu_decoder import GpuDecoder
@@ -72,12 +72,11 @@ class EmbeddedEngine(Engine):
         self._policy, self._device = policy, policy.device
         config, like = policy.family.text_config, policy.model.get_input_embeddings().weight
         on_gpu = self._device.type == "cuda"
-        gpu_bytes = torch.cuda.get_device_properties(self._device).total_memory if on_gpu else 0
         self._settings, self._recurrent = settings, policy.family.recurrent_layers
-        self._cache = PagedCache(kv_shape(config), like, 0, self._recurrent, policy.family.state_bytes)
+        max_bytes, self._lasting_bytes = cache_bytes(settings, None), 0.0
+        self._cache = PagedCache(kv_shape(config), like, max_bytes, self._recurrent, policy.family.state_bytes)
         self._states = RunningStates(self._recurrent)
-        self._cache.limit_to(cache_bytes(settings, self._free_gpu_bytes() if on_gpu else None))
-        self._lasting_bytes = LASTING_SHARE * gpu_bytes
+        self._fit_to_gpu()
         heads = (config.num_attention_heads, *kv_shape(config)[1:], like.dtype, self._device)
         self._kernel = paged_kernel(*heads)
         has_own_layers = on_gpu and policy.family.is_llama
@@ -89,8 +88,7 @@ class EmbeddedEngine(Engine):
     def sync_weights(self, source: WeightSource | None = None) -> None:
         refresh(self._policy, source)
         self._cache.clear()
-        if self._device.type == "cuda":  # the first step adds the optimiser's state
-            self._cache.limit_to(cache_bytes(self._settings, self._free_gpu_bytes()))
+        self._fit_to_gpu()  # again, since the first step adds the optimiser's state
 
     def sleep(self) -> None:
         self._cache.clear()
@@ -121,12 +119,17 @@ class EmbeddedEngine(Engine):
         self._cache.keep_only(())
         return _Batch(self, sampling)
 
-    def _free_gpu_bytes(self) -> int:
-        """Without our own buffers, and once the cache of image features is full. Other processes count too."""
+    def _fit_to_gpu(self) -> None:
+        """By what is free without our own buffers, once the cache of image features is full. Other processes count."""
         device, features = self._device, self._policy.vision_cache
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        own = self._cache.bytes + sum(buffer.nbytes for buffer in self._states.buffers)
-        return torch.cuda.mem_get_info(device)[0] + unused + own - (features.max_bytes - features.bytes)
+        if device.type != "cuda":
+            return
+        free, total = torch.cuda.mem_get_info(device)
+        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free += self._cache.bytes + sum(buffer.nbytes for buffer in self._states.buffers)
+        free -= features.max_bytes - features.bytes
+        self._cache.limit_to(cache_bytes(self._settings, free))
+        self._lasting_bytes = lasting_bytes(total, free)
 
 
 class _Batch(Stream):
