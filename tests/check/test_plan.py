@@ -56,7 +56,7 @@ def test_the_host_holds_the_optimisers_state_while_a_checkpoint_is_written(run):
     [
         (FULL, 24, ["backend.cpu_offload=true", "model.lora.rank=16", "model.quantization=nf4", "nproc="]),
         ((*LORA, "backend.gradient_checkpointing=false"), 24, ["backend.gradient_checkpointing=true"]),
-        (LORA, 16, ["rollout.kv_cache_mb="]),
+        ((*LORA, "rollout.kv_cache_mb=4096"), 16, ["rollout.kv_cache_mb="]),
         ((*LORA, "rollout=vllm", "nproc=2", "rollout.memory_fraction=0.2"), 24, ["rollout.memory_fraction="]),
     ],
 )
