@@ -158,6 +158,21 @@ def columns_for(
     return Columns(build, patterns, needed, {**(chosen or {}), **more})
 
 
+def unlabelled_columns(chosen: Mapping[str, str], trained: Mapping[str, str], needs_question: bool) -> Columns:
+    """For `vlm_rl.predict`. `trained` has the names of fields in the training data, which are tried first.
+
+    Unless a question is needed, a column such as `text` is not taken for one, since it may be the answer.
+    """
+    usual = {**_DOCUMENT, "question": (_QUESTION if needs_question else _DOCUMENT)["question"]}
+    patterns = {
+        field: (*[re.escape(_plain(trained.get(field)))] * bool(trained.get(field)), *usual[field])
+        for field in ("image", "video", "question", "system", "id")
+    }
+    if unknown := chosen.keys() - patterns.keys():
+        raise UserError(f"--column {min(unknown)}=...: there is no such field; the fields are {', '.join(patterns)}")
+    return Columns(examples.vqa, patterns, ("image|video|question",), chosen)
+
+
 def _plain(name: Any) -> str:
     """`Latitude (°N)` becomes `latitude`."""
     return re.sub(r"(?<=.)[(\[].*|[\W_]", "", normalize("NFKC", str(name or "")[:200]).casefold())

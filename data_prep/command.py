@@ -30,13 +30,14 @@ def new_parser(name: str, description: str | None) -> ArgumentParser:
     return parser
 
 
-def add_table_options(parser: ArgumentParser) -> None:
+def add_table_options(parser: ArgumentParser, with_subset: bool = True) -> None:
     add = parser.add_argument
-    add("--images", metavar="DIR", help="the folder or URL that image paths start from (default: beside the labels)")
+    add("--images", metavar="DIR", help="the folder or URL that image paths start from (default: beside the table)")
     add("--column", type=_pair, action="append", metavar="FIELD=NAME", help="the column that holds a field")
     add("--encoding", type=_encoding, help="of a text table (default: UTF-8, or what its byte-order mark says)")
     add("--sheet", help="of a workbook (default: the one with a table)")
-    add("--subset", metavar="FOLDER", help="the folder to read, where the source has several sets of tables")
+    if with_subset:
+        add("--subset", metavar="FOLDER", help="the folder to read, where the source has several sets of tables")
 
 
 def add_holdout_options(parser: ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,28 +14,37 @@ from typing import TYPE_CHECKING, Any
 from vlm_rl.errors import UserError, explained_shortages
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from vlm_rl.settings import Settings
 
+Rewards = Mapping[str, Callable[..., Any]]
 
-def train(overrides: Sequence[str]) -> dict[str, Any]:
-    """As `python -m vlm_rl.main OVERRIDES`. Returns what summary.json holds; under torchrun, on the first rank."""
+
+def train(overrides: Sequence[str], rewards: Rewards | None = None) -> dict[str, Any]:
+    """As `python -m vlm_rl.main OVERRIDES`. Returns what summary.json holds; under torchrun, on the first rank.
+
+    `rewards` are functions by name. Each becomes the part `env.rewards.NAME`.
+    """
     from vlm_rl import main
-    from vlm_rl.job.launch import under_torchrun
 
-    settings = _with_folder(_settings(overrides))
-    with explained_shortages():
-        main.train(settings)
-    return {} if under_torchrun() and os.environ["RANK"] != "0" else _read(settings, "summary.json")
+    return _run(main.train, overrides, rewards, "summary.json")
 
 
-def evaluate(overrides: Sequence[str]) -> dict[str, Any]:
-    """As `python -m vlm_rl.eval OVERRIDES`. Returns what eval.json holds."""
+def evaluate(overrides: Sequence[str], rewards: Rewards | None = None) -> dict[str, Any]:
+    """As `python -m vlm_rl.eval OVERRIDES`. Returns what eval.json holds. `rewards` are as in `train`."""
     from vlm_rl import eval as command
 
-    settings = _with_folder(_settings(overrides))
-    with explained_shortages():
-        command.evaluate(settings)
-    return _read(settings, "eval.json")
+    return _run(command.evaluate, overrides, rewards, "eval.json")
+
+
+def read_episodes(
+    folder: str | os.PathLike[str], evaluation: str | None = None, columns: Sequence[str] | None = None
+) -> "DataFrame":
+    """A row for each training episode, or for each of an `evaluation`, such as "baseline" or "model"."""
+    from vlm_rl.report.frames import episodes_frame
+
+    return episodes_frame(Path(folder).expanduser(), evaluation, columns)
 
 
 def load(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Model":
@@ -93,7 +102,22 @@ class Model:
         return family.chat.reply_text([token for token in completion.token_ids if token not in family.stop_ids])
 
 
-def _settings(overrides: Sequence[str]) -> "Settings":
+def _run(command: Callable[..., Any], overrides: Sequence[str], rewards: Rewards | None, result: str) -> dict[str, Any]:
+    from vlm_rl.job.launch import is_first_process
+    from vlm_rl.utils.live_code import PASSED, passing
+
+    rewards = {} if rewards is None else rewards
+    if not isinstance(rewards, Mapping) or not all(
+        str(name).isidentifier() and callable(rewards[name]) for name in rewards
+    ):
+        raise UserError("""rewards takes functions by their names, as in rewards={"short": my_function}""")
+    settings = _with_folder(_settings(overrides, [f"++env.rewards.{name}._target_={PASSED}{name}" for name in rewards]))
+    with explained_shortages(), passing(rewards):
+        command(settings)
+    return json.loads(Path(str(settings.output_dir), result).read_bytes()) if is_first_process() else {}
+
+
+def _settings(overrides: Sequence[str], first: Sequence[str] = ()) -> "Settings":
     from vlm_rl.config.command import compose, log_to_console
 
     if isinstance(overrides, str):
@@ -102,7 +126,7 @@ def _settings(overrides: Sequence[str]) -> "Settings":
         raise UserError('ranks import the script that starts them: put this call under `if __name__ == "__main__":`')
     if not logging.getLogger("vlm_rl").hasHandlers():
         log_to_console()
-    return compose(overrides)
+    return compose([*first, *overrides])
 
 
 def _with_folder(settings: "Settings") -> "Settings":
@@ -118,7 +142,3 @@ def _with_folder(settings: "Settings") -> "Settings":
         logging.getLogger(__name__).info(f"output_dir={settings.output_dir}")
     settings.output_dir = str(Path(settings.output_dir).expanduser().absolute())
     return settings
-
-
-def _read(settings: "Settings", name: str) -> dict[str, Any]:
-    return json.loads(Path(str(settings.output_dir), name).read_bytes())

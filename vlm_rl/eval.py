@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlm_rl.config import choices_of, run_command, without_synthetic_val, write_settings
-from vlm_rl.config.validation import warn_of_one_process
 from vlm_rl.errors import UserError
+from vlm_rl.job.launch import launch_in_folder
 from vlm_rl.models.trained import EXPORT_FILE
 from vlm_rl.settings import Settings
-from vlm_rl.utils.disk import locked
+from vlm_rl.settings.backend import BackendSettings
+from vlm_rl.utils.collectives import rank
 
 if TYPE_CHECKING:
     from vlm_rl.data.dataset import Dataset
@@ -29,10 +31,14 @@ def evaluate(settings: Settings) -> float | None:
         raise UserError("eval.replies are replies to the rows of data.val alone: leave out data.val_sets")
     if settings.eval.num_episodes == 0 and not settings.eval.replies:
         raise UserError("eval.num_episodes=0 switches evaluation off: give a count, or -1 for every row")
-    warn_of_one_process(settings)
-    settings = replace(settings, data=without_synthetic_val(settings).data)
+    # No backend is built, so its settings must not start a process group.
+    job = partial(_evaluate_on_rank, backend=settings.backend)
+    return launch_in_folder(
+        job, replace(settings, data=without_synthetic_val(settings).data, backend=BackendSettings())
+    )
 
-    from vlm_rl.envs.hosting import closing_envs_on_sigterm
+
+def _evaluate_on_rank(settings: Settings, backend: BackendSettings) -> float | None:
     from vlm_rl.evaluation.storage import check_evaluation_folder, write_evaluation
     from vlm_rl.job.scoring import scoring_record
     from vlm_rl.job.tasks import TaskCheck, Tasks
@@ -41,26 +47,26 @@ def evaluate(settings: Settings) -> float | None:
     from vlm_rl.tracking.history import score_of
     from vlm_rl.tracking.user_code import keep_code
 
-    assert settings.output_dir
-    folder = Path(settings.output_dir)
-    with locked(folder), closing_envs_on_sigterm():
-        check_evaluation_folder(folder)
-        tasks = Tasks(settings)
-        dataset = tasks.open("val")
-        if settings.eval.replies:
-            _introduce_model(settings, tasks)
-            model = tasks.evaluator(dataset, TaskCheck(tasks.envs)).score_replies(settings.eval.replies)
-            baseline, origin = None, {"replies": settings.eval.replies}
-        else:
-            model, baseline, origin = _evaluate_models(settings, tasks, dataset)
-        write_settings(settings, folder)
-        keep_code(settings, folder)
-        sets = [dataset, *tasks.val_sets.values()]
-        data = {one.key: tasks.provenance_of(one) for one in sets}
-        write_provenance(folder, origin, data, scoring=scoring_record(settings, tasks, sets, origin))
-        write_evaluation(folder, model, baseline)
-        if page := refresh(folder):
-            print(f"The report is {page}")
+    settings, folder = replace(settings, backend=backend), Path(str(settings.output_dir))
+    check_evaluation_folder(folder)
+    tasks = Tasks(settings)
+    dataset = tasks.open("val")
+    if settings.eval.replies:
+        _introduce_model(settings, tasks)
+        model = tasks.evaluator(dataset, TaskCheck(tasks.envs)).score_replies(settings.eval.replies)
+        baseline, origin = None, {"replies": settings.eval.replies}
+    else:
+        model, baseline, origin = _evaluate_models(settings, tasks, dataset)
+    if rank():
+        return None
+    write_settings(settings, folder)
+    kept = keep_code(settings, folder)
+    sets = [dataset, *tasks.val_sets.values()]
+    data = {one.key: tasks.provenance_of(one) for one in sets}
+    write_provenance(folder, origin, data, scoring=scoring_record(settings, tasks, sets, origin), user_code=kept)
+    write_evaluation(folder, model, baseline)
+    if page := refresh(folder):
+        print(f"The report is {page}")
     return score_of(model.results)
 
 
@@ -119,4 +125,6 @@ def _leave_out_training_rows(settings: Settings, tasks: Tasks, sets: Sequence[Da
 
 
 if __name__ == "__main__":
-    run_command(evaluate, __doc__)
+    from vlm_rl import eval as command  # by its real name, so that it can be passed on to its ranks
+
+    run_command(command.evaluate, __doc__)

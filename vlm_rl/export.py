@@ -56,12 +56,14 @@ def export(
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
         _write(loader, adapter, source, partial := Path(scratch, "model"))
+        kept_code = _write_record(checkpoint, loader, adapter, partial)
         if out.exists():  # it may be the working folder, or a mount point
             for path in sorted(partial.iterdir(), key=lambda path: path.name.endswith("config.json")):
                 shutil.move(path, out)
         else:
             partial.rename(out)
-    for note in (*_on_serving(loader, out, adapter), *steps_left_to_the_user(loader.family, loader.source.input)):
+    notes = [f"The export holds the env's own code, in {out / 'user_code'}: read it before you share it."] * kept_code
+    for note in (*notes, *_on_serving(loader, out, adapter), *steps_left_to_the_user(loader.family, loader.source.input)):
         tell(note)
     return checkpoint
 
@@ -88,6 +90,26 @@ def _write(loader: "ModelLoader", adapter: bool, source: ModelSource, folder: Pa
     is_fragile = trained_whole or loader.update.rounding_error > TOLERATED_ERROR
     needs_float32 = is_fragile and loader.dtype == "float32"
     ExportRecord(loader.trained_input, needs_float32, loader.quantization, source.dtype).write(folder)
+
+
+def _write_record(checkpoint: Path, loader: "ModelLoader", adapter: bool, folder: Path) -> bool:
+    """The model card, and how the model is asked. Returns whether that takes any of the user's code."""
+    from vlm_rl.config.prompting import code_folder, prompting_of
+    from vlm_rl.report.card import model_card
+    from vlm_rl.tracking.user_code import FOLDER
+
+    prompting = prompting_of(checkpoint)
+    card = model_card(checkpoint, loader.source, adapter, bool(prompting))
+    (folder / "README.md").write_text(card, "utf-8", "replace")
+    if not prompting:
+        return False
+    prompting.write(folder)
+    kept = code_folder(checkpoint).resolve()
+    files = [(kept / name).resolve() for own in prompting.user_code.values() for name in own]
+    for path in (path for path in files if path.is_file() and path.is_relative_to(kept)):
+        (copy := folder / FOLDER / path.relative_to(kept)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+    return (folder / FOLDER).exists()
 
 
 def _on_serving(loader: "ModelLoader", out: Path, adapter: bool) -> Iterator[str]:

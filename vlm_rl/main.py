@@ -3,7 +3,6 @@
 import gc
 import json
 import logging
-import os
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -21,14 +20,13 @@ from vlm_rl.config.resuming import as_it_began, run_to_resume
 from vlm_rl.config.stored import stored_values
 from vlm_rl.config.validation import validate_training
 from vlm_rl.errors import UserError
-from vlm_rl.job.launch import count_ranks, launch, under_torchrun
+from vlm_rl.job.launch import count_ranks, is_first_process, launch_in_folder
 from vlm_rl.job.precision import check_installed, check_training
 from vlm_rl.job.steps import announce_steps, with_steps
 from vlm_rl.models.trained import checkpoints_in
 from vlm_rl.report import refresh
 from vlm_rl.settings import Settings
 from vlm_rl.utils.collectives import broadcast, rank
-from vlm_rl.utils.disk import locked
 from vlm_rl.utils.secrets import remember_secrets
 
 log = logging.getLogger("vlm_rl.main")
@@ -55,14 +53,10 @@ def train(settings: Settings) -> float | None:
     check_installed(settings)
     gc.collect()  # an earlier job of a sweep may have left its model in a reference cycle
     folder = Path(settings.output_dir)
-    job = partial(launch, partial(run_rank, go_on=resume_command(folder)), settings)
-    if under_torchrun() and os.environ["RANK"] != "0":
-        return job()
     try:
-        with locked(folder):
-            return job()
+        return launch_in_folder(partial(run_rank, go_on=resume_command(folder)), settings)
     except BaseException:
-        if (folder / "report.html").exists():  # it says "running" for as long as the folder is held
+        if is_first_process() and (folder / "report.html").exists():  # it says "running" while the folder is held
             refresh(folder)
         raise
 
@@ -72,6 +66,7 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     # Imported late, and torch last, so that each mistake is reported as early as it can be.
     from vlm_rl.checkpoint.best import best_step
     from vlm_rl.checkpoint.pruning import keep_weights, start_of
+    from vlm_rl.config.prompting import write_prompting
     from vlm_rl.job.scoring import scoring_record
     from vlm_rl.job.tasks import Tasks
     from vlm_rl.tracking import Log, RunLog, check_run_format, write_provenance
@@ -108,11 +103,13 @@ def run_rank(settings: Settings, go_on: str | None = None) -> float | None:
     if loader.checkpoint:
         keep_weights(folder, loader.checkpoint)
     write_settings(settings, folder)
-    keep_code(settings, folder, trainer.step)
+    kept = keep_code(settings, folder, trainer.step)
+    write_prompting(settings, tasks, train_set, kept, folder)
     data = {dataset.key: tasks.provenance_of(dataset) for dataset in (train_set, *held_out)}
     scoring = scoring_record(settings, tasks, held_out, source := loader.source.as_json())
     changed = changed_keys(folder, scoring) if trainer.resumed else []
-    write_provenance(folder, {"path": settings.model.path, **source}, data, chosen=chosen, scoring=scoring)
+    model = {"path": settings.model.path, **source}
+    write_provenance(folder, model, data, chosen=chosen, scoring=scoring, user_code=kept)
     if go_on:
         log.info(f"To resume after an interruption: {go_on}")
     report = partial(refresh, folder)

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_KEEP = TrainerSettings().keep_checkpoints
 _PIN_FILE = "pinned"
-_START_FOLDER = "starting_weights"
+START_FOLDER = "starting_weights"
 _ORIGIN_FILE = "origin.txt"
 
 
@@ -58,7 +58,7 @@ def _remove(folder: Path) -> None:
     shutil.rmtree(folder.rename(trash))  # renamed first, so that a kill leaves no partly deleted checkpoint
 
 
-def keep_weights(run: Path, checkpoint: Path, name: str = _START_FOLDER) -> None:
+def keep_weights(run: Path, checkpoint: Path, name: str = START_FOLDER) -> None:
     """Copy a checkpoint's weights. It may be pruned, but resuming needs them as the reference model."""
     kept, partial = run / name, run / f".{name}"
     if checkpoint.resolve() == kept.resolve():
@@ -81,7 +81,7 @@ def keep_weights(run: Path, checkpoint: Path, name: str = _START_FOLDER) -> None
 
 def start_of(run: Path, model_path: str) -> str:
     """Return `model_path`. When resuming, return the run's own copy of the checkpoint that it started from."""
-    kept = run / _START_FOLDER
+    kept = run / START_FOLDER
     if kept.is_dir() and checkpoints_in(run) and may_have_named(model_path, Path(origin_of(kept))):
         return str(kept)
     return model_path

@@ -20,6 +20,7 @@ from vlm_rl.models.shards import shard_paths
 from vlm_rl.models.trained import (
     DESCRIPTION_FILE,
     OPTIMIZER_FILE,
+    PROMPTING_FILE,
     STATE_FILE,
     WEIGHTS_FILE,
     ModelSource,
@@ -248,6 +249,8 @@ class Checkpoints:
 
     def _complete(self, partial: Path, record: Mapping[str, Any], final: Path) -> None:
         self._source.write(partial)
+        if (self._run / PROMPTING_FILE).exists():
+            sync(Path(shutil.copy(self._run / PROMPTING_FILE, partial)))
         if self._reference:
             keep_weights(partial, self._reference, _REFERENCE_FOLDER)
         (partial / STATE_FILE).write_text(json.dumps(record))

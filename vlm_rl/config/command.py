@@ -8,7 +8,7 @@ import re
 import shlex
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import asdict
@@ -33,6 +33,7 @@ from omegaconf.errors import OmegaConfBaseException
 from vlm_rl.config import verl_keys
 from vlm_rl.config.catalog import find_recipes, help_text
 from vlm_rl.config.choices import Choices, choices_in, choices_in_files, with_choices
+from vlm_rl.config.repeating import store_recipe, values_to_repeat
 from vlm_rl.config.stored import hide_secrets_in
 from vlm_rl.config.validation import validate
 from vlm_rl.errors import UserError, exit_on_user_error
@@ -93,10 +94,16 @@ def run_command(command: Callable[[Settings], Any], about: str, writes_folder: b
         hydra.main(_CONF, "config", version_base="1.3")(job)()
 
 
-def compose(overrides: Sequence[str], config_dir: str | None = None) -> Settings:
-    """The settings of a command line, for use from Python. `config_dir` holds further recipes."""
+def compose(overrides: Sequence[str], config_dir: str | None = None, base: Mapping[str, Any] | None = None) -> Settings:
+    """The settings of a command line, for use from Python.
+
+    `config_dir` holds further recipes. `base` holds stored values, which take the place of a recipe.
+    """
     with _explained_errors():
         _register(config_dir)
+        if base:
+            store_recipe("stored", base)
+            overrides = ["+recipe=stored", *overrides]
         with hydra.initialize_config_dir(_CONF, version_base="1.3"):
             return _as_chosen(to_settings(hydra.compose("config", list(overrides))), overrides, Choices(frozenset()))
 
@@ -242,6 +249,9 @@ def _own_flags() -> argparse.Namespace:
 def _register(config_dir: str | None = None, writes_folder: bool = False) -> None:
     store = ConfigStore.instance()
     store.store("schema", Settings)
+    if config_dir and all(Path(config_dir, name).is_file() for name in ("config.yaml", "provenance.json")):
+        store_recipe("repeat", values_to_repeat(Path(config_dir).absolute()))
+        config_dir = None
     for name, path in find_recipes(config_dir).items():
         if _stored_recipes.get((store, name)) == (text := path.read_bytes()):
             continue

@@ -1,6 +1,8 @@
 """The config that a run's folder holds, and how a later job's differs from it."""
 
+import glob
 import logging
+import os
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import yaml
 
 from vlm_rl.errors import UserError
+from vlm_rl.models.trained import as_of_step
 from vlm_rl.settings import Settings
 from vlm_rl.utils.disk import replacing
 from vlm_rl.utils.nested import leaves
@@ -28,10 +31,11 @@ def hide_secrets_in(path: Path) -> None:
             partial.write_text(_as_yaml(clean), "utf-8")
 
 
-def stored_values(folder: Path) -> dict[str, Any]:
+def stored_values(folder: Path, step: int | None = None) -> dict[str, Any]:
     """Its config in today's schema; empty if it has none. A key that is newer than the run has its default."""
     if not (path := folder / "config.yaml").exists():
         return {}
+    path = path if step is None else as_of_step(path, step)
     try:
         stored = yaml.safe_load(path.read_bytes())
         stored["eval"].setdefault("seed", stored["seed"] or None)  # before it had a key, `seed` chose the rows
@@ -40,6 +44,18 @@ def stored_values(folder: Path) -> dict[str, Any]:
         return _in_schema(stored, Settings())
     except (yaml.YAMLError, AttributeError, KeyError, TypeError):
         raise UserError(f"{path} is damaged: restore it, or remove it to resume with this command's settings") from None
+
+
+def where_it_was(source: Any, provenance: dict[str, Any]) -> Any:
+    """A relative path or glob of a stored config, from the folder that the run was started in, if it is still there."""
+    if isinstance(source, dict):
+        return {name: where_it_was(one, provenance) for name, one in source.items()}
+    if isinstance(source, list):
+        return [where_it_was(one, provenance) for one in source]
+    if not source or not (directory := provenance.get("directory")):
+        return source
+    path = os.path.join(directory, source)
+    return path if os.path.exists(path) or glob.glob(source, root_dir=directory) else source
 
 
 def note_changed_settings(settings: Settings, folder: Path, step: int) -> None:

@@ -116,4 +116,4 @@ def validate_training(settings: Settings) -> None:
 
 def warn_of_one_process(settings: Settings) -> None:
     if settings.nproc > 1:
-        log.warning(f"nproc={settings.nproc} is for training: this command runs in one process")
+        log.warning(f"nproc={settings.nproc} is for training, eval and predict: this command runs in one process")

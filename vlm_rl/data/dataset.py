@@ -120,6 +120,13 @@ class Dataset:
             raise UserError(f"{self.key}: {self.name} has no column {dotted_name!r}: choose from {known}")
         return [value for file in self._files for value in of(file)]
 
+    def prompt_cells(self) -> Iterator[tuple[Layout, dict[str, Any]]]:
+        """Of every row, in order. No column of images is read."""
+        for file, layout in self._layouts.items():
+            names = layout.prompt_columns
+            for _, *cells in zip(range(len(file)), *map(file.values, names), strict=True):
+                yield layout, dict(zip(names, cells, strict=True))
+
     def spread(self, count: int) -> Sequence[int]:
         """`count` evenly spread indexes, from the first row to the last; every index if `count` is -1."""
         if count < 0 or count >= len(self):

@@ -89,6 +89,18 @@ class Layout:
     def has_usual_image_column(self) -> bool:
         return bool(self._named(_IMAGES))
 
+    @property
+    def has_options(self) -> bool:
+        return bool(self._options) and not self._is_verls
+
+    @property
+    def prompt_columns(self) -> list[str]:
+        return [name for name in (self.prompt, *self._before_prompt(), "data_source") if name in self.columns]
+
+    def asking_turns(self, record: Mapping[str, Any]) -> Turns:
+        """As they are stored in `prompt_columns`, without a closing answer."""
+        return split_answer(self._turns(record))[0]
+
     def describe(self) -> str:
         label = self.answer or ("the assistant's last turn" if self.closes_with_answer else "none")
         label = VERL_LABEL if label == "reward_model" else label

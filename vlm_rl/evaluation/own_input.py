@@ -1,7 +1,8 @@
-"""A task from the user's own image and prompt, for `vlm_rl.sample`."""
+"""A task from the user's own image and prompt, for `vlm_rl.sample`, and envs that run with no label."""
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from vlm_rl.data.dataset import Dataset
@@ -15,12 +16,16 @@ from vlm_rl.settings import SampleSettings
 from vlm_rl.tracking.console import notify
 from vlm_rl.types import Observation, Reply, Row, Task, Transition, text_of
 
+_ASKED = object()  # the state of an episode that the env takes no part in
+
 
 class Unlabelled(ModelAwareEnv):
-    """Runs an env for its prompt and turns alone. Where it cannot do without a label, the model is simply asked."""
+    """Runs an env for its prompt and turns alone. With `or_ask`, the model is simply asked if the env needs a label."""
 
-    def __init__(self, env: BaseEnv) -> None:
-        self._env = env
+    def __init__(self, env: BaseEnv, or_ask: bool) -> None:
+        self._env, self._or_ask, self._has_warned = env, or_ask, False
+        self.concurrency, self.call_timeout = env.concurrency, env.call_timeout
+        self.is_checked_by_reset, self.shows_row = env.is_checked_by_reset, env.shows_row
 
     def reset(self, task: Task) -> tuple[Any, Observation]:
         if self.viewer:
@@ -28,12 +33,24 @@ class Unlabelled(ModelAwareEnv):
         try:
             return self._env.reset(task)
         except Exception:
-            return None, task.row.messages
+            if not self._or_ask:
+                raise
+            return _ASKED, task.row.messages
 
     def step(self, state: Any, reply: Reply) -> Transition:
-        if state is None:
-            return Transition(None, (), 0.0, True, {})
-        return step_env(self._env, state, reply)._replace(reward=0.0)
+        """An env that cannot go on without the label has been given its answer."""
+        with suppress(BadRow):
+            if state is not _ASKED:
+                transition = step_env(self._env, state, reply)
+                if transition.reward is None and not (self._or_ask or self._has_warned):
+                    self._has_warned = True
+                    notify(f"With no label, an episode ends where the env fails: {transition.info.get('error')}")
+                return transition._replace(reward=0.0)
+        return Transition(None, (), 0.0, True, {})
+
+
+def unlabelled(env: BaseEnv, or_ask: bool = False) -> BaseEnv:
+    return env if env.is_per_episode else Unlabelled(env, or_ask)
 
 
 def own_task(settings: SampleSettings, envs: dict[str, BaseEnv], dataset: Dataset | None) -> Task:
@@ -57,7 +74,7 @@ def own_task(settings: SampleSettings, envs: dict[str, BaseEnv], dataset: Datase
     truth = json.dumps(settings.truth) if isinstance(settings.truth, Mapping | list) else settings.truth
     task = Task(Row(-1, messages, truth, first.data_source if first else name), name)
     if truth is None:
-        envs[name] = envs[name] if envs[name].is_per_episode else Unlabelled(envs[name])
+        envs[name] = unlabelled(envs[name], or_ask=True)
         return task
     env = envs[name]
     if dataset is None:

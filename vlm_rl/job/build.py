@@ -47,7 +47,7 @@ from vlm_rl.rollout.groups import Rollout
 from vlm_rl.rollout.server.engine import ServerEngine
 from vlm_rl.rollout.sglang import SglangEngine
 from vlm_rl.rollout.vllm import VllmEngine
-from vlm_rl.settings import ModelSettings, Settings
+from vlm_rl.settings import ModelSettings, SamplingSettings, Settings
 from vlm_rl.settings.algorithm import TEACHER, AlgorithmSettings
 from vlm_rl.trainer import Evaluate, Trainer
 from vlm_rl.types import Group, Row, Stage, Task
@@ -178,10 +178,14 @@ def build_evaluator(tasks: Tasks, val: Dataset, loader: ModelLoader, batch_rows:
     return evaluator
 
 
+def evaluation_sampling(settings: Settings) -> SamplingSettings:
+    return replace(settings.sampling, temperature=settings.eval.temperature, top_k=0, top_p=1.0)
+
+
 def build_evaluate(
     settings: Settings, tasks: Tasks, evaluator: Evaluator, policy: Policy, engine: Engine, teacher: View | None = None
 ) -> Evaluate:
-    sampling = replace(settings.sampling, temperature=settings.eval.temperature, top_k=0, top_p=1.0)
+    sampling = evaluation_sampling(settings)
     rollout = Rollout(envs := tasks.all_envs, policy.family, engine, sampling)
     exploring = Rollout(envs, policy.family, engine, replace(sampling, temperature=settings.sampling.temperature))
 

@@ -24,5 +24,5 @@ def describe_prompt(env: BaseEnv, task: Task, family: ModelFamily) -> str:
     for video in task.row.videos:
         images += f"; a video of {video.info.seconds:.1f} s is shown as {len(video.frames)} frames"
     lines = "".join(f"\n    | {line}" for line in text.split("\n"))
-    label = f"\n    its label: {task.row.ground_truth!r:.200}"
+    label = f"\n    its label: {task.row.ground_truth!r:.200}" * (task.row.ground_truth is not None)
     return printable(f"  row {task.row.index} as the model reads it ({len(prompt)} tokens{images}):{lines}{label}")

@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -22,6 +23,8 @@ from vlm_rl.job.allocator import tune_allocator
 from vlm_rl.settings import Settings
 from vlm_rl.utils.background import in_background
 from vlm_rl.utils.collectives import TIMEOUT
+from vlm_rl.utils.disk import locked
+from vlm_rl.utils.live_code import passed_to_ranks, passing
 from vlm_rl.utils.signals import StopRequest
 
 Job = Callable[[Settings], Any]
@@ -34,6 +37,10 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
+def is_first_process() -> bool:
+    return not under_torchrun() or os.environ["RANK"] == "0"
+
+
 def count_ranks(settings: Settings) -> int:
     if not under_torchrun():
         return settings.nproc
@@ -41,6 +48,14 @@ def count_ranks(settings: Settings) -> int:
     if settings.nproc not in (1, local_size):
         raise UserError(f"nproc={settings.nproc}, but torchrun started {local_size} on this machine: set nproc=1")
     return int(os.environ["WORLD_SIZE"])
+
+
+def launch_in_folder(job: Job, settings: Settings) -> Any:
+    """`launch`, while no other job may use `output_dir`."""
+    if not is_first_process():
+        return launch(job, settings)
+    with locked(Path(str(settings.output_dir))):
+        return launch(job, settings)
 
 
 def launch(job: Job, settings: Settings) -> Any:
@@ -86,10 +101,11 @@ def _run_ranks(job: Job, settings: Settings, rendezvous: str) -> Any:
     context.set_forkserver_preload(["vlm_rl.job.build"])
     threads = max(1, torch.get_num_threads() // settings.nproc)
     ranks: dict[Connection, Any] = {}
+    functions = passed_to_ranks()
     try:
         for rank in range(settings.nproc):
             receiver, sender = context.Pipe()
-            arguments = (job, settings, rank, rendezvous, threads, dict(os.environ), sys.orig_argv, sender)
+            arguments = (job, settings, rank, rendezvous, threads, dict(os.environ), sys.orig_argv, functions, sender)
             process = context.Process(target=_started_rank, args=arguments)
             process.start()
             sender.close()
@@ -162,6 +178,7 @@ def _started_rank(
     threads: int,
     environment: dict[str, str],
     command: list[str],
+    functions: bytes,
     out: Connection,
 ) -> None:
     import torch
@@ -180,6 +197,7 @@ def _started_rank(
     try:
         with closing_envs_on_sigterm(), explained_shortages(), ExitStack() as stack:
             stack.callback(_end_children)
+            stack.enter_context(passing(pickle.loads(functions)))
             result = _as_rank(job, settings, rank, rendezvous)
         out.send(result)
     except (UserError, Interrupted, RankFailed) as error:

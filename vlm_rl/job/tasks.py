@@ -48,15 +48,31 @@ def build_envs(config: Mapping[str, Any]) -> tuple[dict[str, BaseEnv], list[Rout
         )
     if not config["mix"]:
         raise UserError("env.mix is empty: add envs, as in +env@env.mix.vqa=vqa +env@env.mix.nlvr2=nlvr2")
-    envs, routes = {}, []
+    envs = {}
     for name, member in config["mix"].items():
         if not isinstance(member, Mapping):
             raise UserError(f"env.mix.{name}={member} is not an env's config: write +env@env.mix.{name}={member}")
-        options = dict(member)
-        weight, sources = options.pop("weight", 1.0), options.pop("sources", [name])
+        options = {key: value for key, value in member.items() if key not in ("weight", "sources")}
         envs[name] = _build_env(options, f"env.mix.{name}")
+    return envs, routes_in(config)
+
+
+def routes_in(config: Mapping[str, Any]) -> list[Route]:
+    """An env that is not a mix has no name until it is built."""
+    routes = []
+    for name, member in config.get("mix", {"": {}}).items():
+        weight, sources = member.get("weight", 1.0), member.get("sources", [name])
         routes.append(Route(name, weight, (sources,) if isinstance(sources, str) else tuple(sources)))
-    return envs, routes
+    return routes
+
+
+def without_rewards(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(config.get("mix"), Mapping):
+        members = {
+            name: without_rewards(one) if isinstance(one, Mapping) else one for name, one in config["mix"].items()
+        }
+        return {**config, "mix": members}
+    return {**config, "rewards": {}} if "rewards" in config else config
 
 
 def _short_name(env: BaseEnv) -> str:
@@ -157,13 +173,16 @@ def _call(env: BaseEnv, method: str, argument: Any) -> None:
 class Tasks:
     """A run's envs, and the data sets that feed them."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, with_rewards: bool = True) -> None:
         self._settings = settings
         remember_secrets(asdict(settings))
         self.videos = VideoReader(settings.model.video)
         self._fingerprints: dict[Dataset, str] = {}  # taking one reads from every file
         self.training_rows: dict[str, list[int]] = {}  # in each validation set, by its key
-        self.envs, self.routes = build_envs(settings.env if settings.algorithm.reads_rewards else _unpaid(settings.env))
+        config = settings.env if with_rewards else without_rewards(settings.env)
+        self.envs, self.routes = build_envs(
+            config if with_rewards and settings.algorithm.reads_rewards else _unpaid(config)
+        )
         self.needs_prompts = any(env.shows_row for env in self.envs.values())
         self._own_envs: dict[str, BaseEnv] = {}  # those of `eval.envs`
         self._own_routes: dict[str, list[Route]] = {}  # by the set's key

@@ -105,6 +105,7 @@ class ModelLoader:
         self.family.limit_pixels(chosen.min_pixels, chosen.max_pixels)
         self.update = Update()  # `load_model` fills it in
         self._resumes = self._for_server = False
+        self._unmerged: LoraSettings | None = None  # the adapters that `load_model` has left in the model
 
     def record_window(self, keep_images: int | None) -> None:
         """Put the job's `sampling.keep_images` in `source`, which checkpoints and evaluations store."""
@@ -160,7 +161,7 @@ class ModelLoader:
         """Return a policy on the meta device, and the source of its weights. A frozen vision tower is loaded.
 
         Every rank must call this. Only rank 0 reads the weights, and it keeps them in host memory.
-        `merge_lora=False` is for a single process that samples from a server.
+        `merge_lora=False` is for sampling from a server.
         """
         self._for_server = not merge_lora
         with shared_errors():
@@ -174,6 +175,8 @@ class ModelLoader:
         if tied != is_tied(model):  # transformers keeps a checkpoint's own head, even if the config ties it
             set_tied(model, tied)
             model.get_output_embeddings().requires_grad_(model.get_input_embeddings().weight.requires_grad)
+        if (unmerged := broadcast(self._unmerged)) and rank():
+            add_lora(model, unmerged)
         kept = move_to_meta(model, self.device)
         policy = self._as_policy(model, with_values, value_head)
         return policy, FirstRankWeights(policy, {f"model.{name}": weight for name, weight in kept.items()})
@@ -218,7 +221,7 @@ class ModelLoader:
             decoder = set(lora_layers(model, LoraSettings()))
             update.merge(model, [name for name in update.adapters if name not in decoder])
         if update.adapters and not merge_lora:
-            own = self._start.lora if self.checkpoint else update.smallest_lora()
+            own = self._unmerged = self._start.lora if self.checkpoint else update.smallest_lora()
             wrapper = add_lora(model, own, full_precision=self._to_export)
             update.start_adapters(model)
             model = wrapper

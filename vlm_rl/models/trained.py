@@ -18,6 +18,7 @@ FORMAT_VERSION = 3  # 2: the tensors may lie in several files. 3: all of `ModelI
 BEST = "best"  # in a run's checkpoints/: a link to the step with the best validation reward
 DESCRIPTION_FILE = "model.json"
 EXPORT_FILE, EXPORT_FORMAT_VERSION = "vlm_rl_export.json", 1
+PROMPTING_FILE = "vlm_rl_prompt.json"  # in a run, a checkpoint and an export
 STATE_FILE = "state.json"
 WEIGHTS_FILE = "weights.safetensors"
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -126,6 +127,20 @@ def checkpoints_in(run: Path) -> Mapping[int, Path]:
         int(path.name[5:]): path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)
     }
     return dict(sorted(found.items()))
+
+
+def run_and_step(checkpoint: Path) -> tuple[Path | None, int]:
+    """The run is None for a checkpoint that was copied out of its run, and for any other folder."""
+    run = checkpoint.resolve().parent.parent
+    steps = [step for step, path in checkpoints_in(run).items() if path == checkpoint.resolve()]
+    return (run, steps[0]) if steps and (run / "config.yaml").is_file() else (None, 0)
+
+
+def as_of_step(path: Path, step: int) -> Path:
+    """A run's config or code as it was at that step. A resume that changes one keeps it as NAME_until_step_N."""
+    kept = path.parent.glob(f"{path.stem}_until_step_*{path.suffix}")
+    earlier = {int(last): one for one in kept if (last := one.stem.rpartition("_")[2]).isdecimal()}
+    return next((earlier[last] for last in sorted(earlier) if step <= last), path)
 
 
 def find_checkpoint(path: str | Path) -> Path | None:

@@ -24,7 +24,7 @@ _NOT_COMPARED = {"output_dir", "resume", "about", "model.vision_cache_dir"}
 
 def comparison_of(folders: Sequence[Path], out: Path, sweeps: Sequence[Path] = ()) -> Record:
     """`sweeps` are the folders of the sweeps whose jobs should all be among `folders`."""
-    runs = [_read_or_explain(folder) for folder in folders]
+    runs = [read_or_explain(folder) for folder in folders]
     names = list(shortest_endings(folder.as_posix() for folder in folders).values())
     differences = differing_settings(runs)
     chosen = chosen_keys(differences)
@@ -99,7 +99,7 @@ def _that_fit(keys: Sequence[str], differences: dict[str, dict[int, str]]) -> li
     return [key for key in keys if key in narrowest[: max(count, 2)]]
 
 
-def _read_or_explain(folder: Path) -> Run:
+def read_or_explain(folder: Path) -> Run:
     try:
         return Run.read(folder)
     except UserError as error:

@@ -11,14 +11,13 @@ from typing import Any
 
 import jinja2
 
-from vlm_rl.errors import UserError
 from vlm_rl.report import results
 from vlm_rl.report.comparison import comparison_of
 from vlm_rl.report.costs import as_duration
 from vlm_rl.report.curves import run_curves
 from vlm_rl.report.episodes import browser_of
 from vlm_rl.report.geospot import geospot_of
-from vlm_rl.report.runs import SWEEP_FILE, Run, find_jobs, is_run, reading
+from vlm_rl.report.runs import SWEEP_FILE, Run, is_run, jobs_in
 from vlm_rl.report.sizes import as_text, clip, script_json
 from vlm_rl.tracking.files import Record
 from vlm_rl.version import __version__
@@ -28,24 +27,12 @@ _PAGE = Path(__file__).with_name("page")
 
 
 def page_of(folders: Sequence[Path], out: Path) -> str:
-    jobs = list(dict.fromkeys(job for folder in folders for job in _jobs_of(folder)))
-    if not jobs:
-        raise UserError("there is nothing to report: name the folder of a run, an evaluation or a sweep")
+    jobs = jobs_in(folders)
     if len(jobs) == 1 and is_run(folders[0]):
         return _run_page(Run.read(jobs[0]))
     within = (parent for job in jobs for parent in job.parents if any(map(parent.is_relative_to, folders)))
     comparison = comparison_of(jobs, out, [one for one in dict.fromkeys(within) if (one / SWEEP_FILE).is_file()])
     return _render("comparison.html", {"curves": comparison["curves"]}, **comparison)
-
-
-def _jobs_of(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder: name the output_dir of a run, an evaluation or a sweep")
-    with reading(folder):
-        jobs = find_jobs(folder)
-    if not jobs:
-        raise UserError(f"{folder} holds no run, evaluation or sweep: name a folder that was a job's output_dir")
-    return jobs
 
 
 def _run_page(run: Run) -> str:

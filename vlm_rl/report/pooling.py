@@ -15,6 +15,7 @@ from vlm_rl.evaluation.rows import clusters_of, mean_rewards, row_keys
 from vlm_rl.evaluation.uncertainty import by_cluster
 from vlm_rl.report.results import Score, score
 from vlm_rl.report.runs import Run
+from vlm_rl.tracking.files import Record
 
 Rewards = Mapping[Hashable, float]  # by a row's content
 
@@ -37,14 +38,19 @@ class Pool:
 
     @classmethod
     def of(cls, runs: Sequence[Run]) -> Self:
+        return cls.of_scores(
+            [score(run.results["model"]) for run in runs], [run.evaluated_rows("model") for run in runs]
+        )
+
+    @classmethod
+    def of_scores(cls, scores: Sequence[Score], evaluations: Sequence[Sequence[Record]]) -> Self:
+        """Each seed's stored score, and the episodes whose `reward` it is the mean of, if there are any."""
         rows, images = [], dict[Hashable, Sequence[str]]()
-        for run in runs:
-            episodes = run.evaluated_rows("model")
+        for episodes in evaluations:
             rewards, digests = mean_rewards(episodes), {e["index"]: e["image_digests"] or () for e in episodes}
             keys = {key: index for key, index in row_keys(episodes).items() if rewards[index] is not None}
             rows.append({key: rewards[index] or 0.0 for key, index in keys.items()})
             images |= {key: digests[index] for key, index in keys.items()}
-        scores = [score(run.results["model"]) for run in runs]
         widths = [high - low for low, high in (own.interval or (0, 0) for own in scores)]
         return cls([own.value or 0.0 for own in scores], rows, images, Noise((fmean(widths) / 3.92) ** 2, 1e6))
 
@@ -78,6 +84,11 @@ class Pool:
         if len(sums) < 2:
             return Noise(np.inf, 1)
         return Noise(float(sums @ sums) * len(sums) / (len(sums) - 1) / len(keys) ** 2, len(sums) - 1)
+
+
+def over_seeds(values: Sequence[float]) -> Score:
+    """Of a training metric, which has no validation rows to add noise."""
+    return _with_interval(fmean(values), _seed_noise(values))
 
 
 def shared_rows(pools: Sequence[Pool]) -> list[Hashable]:

@@ -1,7 +1,7 @@
 """Ranks the settings of a sweep, and tests whether one is ahead by more than noise."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from vlm_rl.tracking.files import Record
 
 SAME_TIME_RATIO = 1.2  # a time limit ends a run only between steps
 
-_SETS_THE_TASK = ("data.val", "data.answer_key", "env.", "eval.num_episodes", "eval.temperature", "eval.seed")
+SETS_THE_TASK = ("data.val", "data.answer_key", "env.", "eval.num_episodes", "eval.temperature", "eval.seed")
 
 
 class Setting(NamedTuple):
@@ -30,22 +30,12 @@ def settings_of(
     runs: Sequence[Run], names: Sequence[str], differences: Differences, named_by: Sequence[str]
 ) -> list[Setting]:
     """Group the finished runs that have a validation reward by setting, the highest mean first."""
-    places = defaultdict(list)
-    for place, run in enumerate(runs):
-        if not run.is_unfinished and score(run.results.get("model")).value is not None:
-            values = tuple(own.get(place) for key, own in differences.items() if key != "seed")
-            places[values if run.settings else place].append(place)
-    pools = []
-    for own in places.values():
-        # The same seed again is the same run again, and no evidence of how seeds vary.
-        by_seed = {runs[place].settings.get("seed"): place for place in reversed(own)}
-        pools.append((sorted(by_seed.values()), Pool.of([runs[place] for place in by_seed.values()])))
+    ranked = [place for place, run in enumerate(runs) if has_final_reward(run)]
+    pools = [(own, Pool.of([runs[place] for place in own])) for own in seed_groups(runs, ranked, differences)]
     pools.sort(key=lambda pair: -pair[1].mean)
 
     def label(own: Sequence[int]) -> str:
-        values = described(own[0], [key for key in named_by if key != "seed"], differences)
-        name = f"run {names[own[0]]}" + f" and {len(own) - 1} more" * (len(own) > 1)
-        return values or with_method(name, own[0], differences)
+        return label_of(own, names, differences, named_by)
 
     def seconds(own: Sequence[int]) -> float | None:
         return fmean(max(seconds_by_step(runs[place]).values(), default=0) for place in own) or None
@@ -54,6 +44,28 @@ def settings_of(
         Setting(label(own), own, pool, pool.score(), pool.minus(pools[0][1]) if rank else Score(), seconds(own))
         for rank, (own, pool) in enumerate(pools)
     ]
+
+
+def has_final_reward(run: Run) -> bool:
+    return not run.is_unfinished and score(run.results.get("model")).value is not None
+
+
+def seed_groups(runs: Sequence[Run], places: Iterable[int], differences: Differences) -> list[list[int]]:
+    """Group those of the runs at `places` that differ only in their seed."""
+    groups = defaultdict(list)
+    for place in places:
+        values = tuple(own.get(place) for key, own in differences.items() if key != "seed")
+        groups[values if runs[place].settings else place].append(place)
+    # The same seed again is the same run again, and no evidence of how seeds vary.
+    return [
+        sorted({runs[place].settings.get("seed"): place for place in own[::-1]}.values()) for own in groups.values()
+    ]
+
+
+def label_of(own: Sequence[int], names: Sequence[str], differences: Differences, named_by: Sequence[str]) -> str:
+    values = described(own[0], [key for key in named_by if key != "seed"], differences)
+    name = f"run {names[own[0]]}" + f" and {len(own) - 1} more" * (len(own) > 1)
+    return values or with_method(name, own[0], differences)
 
 
 def verdict_on(
@@ -86,7 +98,7 @@ def _winner(settings: Sequence[Setting], runs: Sequence[Run], differences: Diffe
     if close:
         names = "; ".join(one.label for one in close[:3]) + f"; and {len(close) - 3} more" * (len(close) > 3)
         return "warning", f"No winner: {best.label} is within noise of {names}."
-    if any(key.startswith(_SETS_THE_TASK) for key in differences):
+    if any(key.startswith(SETS_THE_TASK) for key in differences):
         return "warning", f"No winner: {best.label} scores more, but on another task."
     if any(len(one.places) == 1 and not runs[one.places[0]].is_evaluation for one in settings):
         ahead = f"{best.label} is ahead by more than the choice of rows explains"
@@ -96,7 +108,7 @@ def _winner(settings: Sequence[Setting], runs: Sequence[Run], differences: Diffe
 
 def _doubts(settings: Sequence[Setting], runs: Sequence[Run], differences: Differences) -> Iterator[tuple[str, str]]:
     """Yield the reasons why the settings may not compare."""
-    if key := next((key for key in differences if key.startswith(_SETS_THE_TASK)), None):
+    if key := next((key for key in differences if key.startswith(SETS_THE_TASK)), None):
         yield "warning", f"The runs differ in {key}, so their rewards may not compare."
     pools = [one.pool for one in settings]
     shared, most = len(shared_rows(pools)), max(len(rows) for pool in pools for rows in pool.rows)

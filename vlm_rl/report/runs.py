@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -141,6 +141,14 @@ class Run:
     def evaluated_step(self, name: str) -> int:
         return max((entry["step"] for entry in self.history if entry["name"] == name), default=0)
 
+    def until(self, step: int) -> "Run":
+        """The run as it stood at that step. Its `model` is an evaluation of that very step, or there is none."""
+        history = [
+            one for one in self.history if one["step"] == step or (one["step"] < step and one["name"] != "model")
+        ]
+        metrics = [record for record in self.metrics if record["step"] <= step]
+        return replace(self, metrics=metrics, history=history, results=_latest_results(history))
+
     def evaluation_file(self, name: str, *control: str) -> Path:
         if self.is_evaluation and name == "model" and not control:
             return step_file(self.folder / "episodes", 0)
@@ -172,6 +180,23 @@ def find_jobs(folder: Path, depth: int = SEARCH_DEPTH, in_sweep: bool = False) -
     sweeping = in_sweep or (folder / SWEEP_FILE).is_file()
     jobs = [job for child in children if depth for job in find_jobs(child, depth - 1, sweeping)]
     return jobs or ([folder] if in_sweep else [])
+
+
+def jobs_in(folders: Sequence[Path]) -> list[Path]:
+    """Those of all the folders that the user has named, each once."""
+    if not folders:
+        raise UserError("there is nothing to report: name the folder of a run, an evaluation or a sweep")
+    return list(dict.fromkeys(job for folder in folders for job in _jobs_of(folder)))
+
+
+def _jobs_of(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder: name the output_dir of a run, an evaluation or a sweep")
+    with reading(folder):
+        jobs = find_jobs(folder)
+    if not jobs:
+        raise UserError(f"{folder} holds no run, evaluation or sweep: name a folder that was a job's output_dir")
+    return jobs
 
 
 @contextmanager

@@ -1,13 +1,65 @@
-"""What a function or class that has no file of its own consists of, so that a redefinition can be told."""
+"""Functions and classes that have no file of their own, as in a notebook: naming them, and telling a redefinition."""
 
+import inspect
 import sys
-from contextlib import suppress
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from vlm_rl.errors import UserError
 from vlm_rl.utils.user_files import files_of, is_installed
+
+PASSED = f"{__name__}:passed."  # with a function's name, its `_target_`
+
+
+class _Passed:
+    """Its attributes are the functions that the running call of the Python API was given."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise UserError(
+            f"the reward {name} was passed from Python: pass it again, as in rewards={{{name!r}: FUNCTION}}, "
+            f"or put it in a file and set env.rewards.{name}._target_=FILE.py:FUNCTION"
+        )
+
+
+passed = _Passed()
+
+
+@contextmanager
+def passing(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    vars(passed).update(functions)
+    try:
+        yield
+    finally:
+        vars(passed).clear()
+
+
+def passed_to_ranks() -> bytes:
+    """Each rank gets a copy, with the variables that it uses."""
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(vars(passed))
+    except Exception as error:  # an object's own `__reduce__` may raise anything
+        fix = "create that object inside the function, or put the reward in a file"
+        raise UserError(
+            f"a reward that was passed from Python cannot be copied to the ranks ({error}): {fix}"
+        ) from None
+
+
+def sources_of_passed() -> str:
+    """As far as Python still has them."""
+    texts = []
+    for name, function in vars(passed).items():
+        with suppress(OSError, TypeError):
+            texts.append(f"# env.rewards.{name}\n{textwrap.dedent(inspect.getsource(function))}")
+    return "\n".join(texts)
 
 
 def described(value: Any, seen: dict[int, Any] | None = None) -> Any:

@@ -64,7 +64,7 @@ class ExtractEnv(BaseEnv):
             )
 
     def reset(self, task: Task) -> tuple[Any, Observation]:
-        if self.fields:
+        if self.fields and task.row.ground_truth is not None:
             task = replace(task, row=replace(task.row, ground_truth=json_text(self._truth(task.row.ground_truth))))
         return task, with_instruction(task.row.messages, self.instruction)
 

@@ -45,6 +45,8 @@ def stage_goal(params: Mapping[str, Any]) -> Goal:
 
 def goal_of(task: Task) -> Goal:
     """A row with no label for any field of the stage is asked for everything, at the stage's tolerance."""
+    if task.evaluation and task.row.ground_truth is None:  # as in `vlm_rl.predict`
+        return stage_goal(task.stage.params)
     goal = LAST_STAGE if task.evaluation else stage_goal(task.stage.params)
     if _labelled_weights(goal, read_labels(task.row.ground_truth)):
         return goal

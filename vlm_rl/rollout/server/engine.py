@@ -68,7 +68,7 @@ class ServerEngine(Engine):
                 self._method = gpu_sync_method(self._settings.sync, self._server_torch_versions())
         self._run_id, self._syncs = all_gather(secrets.token_hex(8))[0], 0
         self._turns = count(neighbours.index(rank()))
-        self._server_by_prompt: dict[Prompt, int] = {}
+        self._server_by_prompt: dict[int, int] = {}  # by its hash, because a prompt would keep its images
         self._failed: dict[int, str] = {}
         self._batches_lost = 0  # at most: those that were ahead when a server last failed
         self._recoveries, self._carried, self._gate = 0, 0, Gate()
@@ -161,8 +161,8 @@ class ServerEngine(Engine):
 
     def _server_for(self, prompt: Prompt) -> int:
         """Later turns go to the server that has cached the earlier ones."""
-        if (number := self._server_by_prompt.get(prompt)) is None:
-            number = self._server_by_prompt[prompt] = self._usable[next(self._turns) % len(self._usable)]
+        if (number := self._server_by_prompt.get(hash(prompt))) is None:
+            number = self._server_by_prompt[hash(prompt)] = self._usable[next(self._turns) % len(self._usable)]
         return number
 
     def _complete(self, number: int, request: Request, sampling: SamplingSettings) -> list[Completion]:

@@ -1,0 +1,328 @@
+"""`vlm_rl.predict`, and what else a trained run must give once its data and its code are gone."""
+
+import csv
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from openpyxl import load_workbook
+
+import vlm_rl
+from tests.helpers import noise, read_metrics, without_times
+from vlm_rl import main
+from vlm_rl.config import compose
+from vlm_rl.config.prompting import Prompting
+from vlm_rl.data.dataset import Dataset
+from vlm_rl.data.questions import Question, questions_of
+from vlm_rl.envs.stepping import reset_env, step_env
+from vlm_rl.errors import UserError
+from vlm_rl.export import export
+from vlm_rl.job.launch import launch
+from vlm_rl.models.loading import ModelLoader
+from vlm_rl.models.trained import PROMPTING_FILE
+from vlm_rl.predict import job
+from vlm_rl.predict.asking import Asker
+from vlm_rl.predict.options import Options
+from vlm_rl.settings import DataSettings
+from vlm_rl.types import Reply, text_of
+from vlm_rl.utils.collectives import all_gather
+from vlm_rl.utils.tables import WRITERS
+
+SECRET = "sk-A1b2C3d4E5f6G7h8J9k0"
+NAMES = [f"{number}.png" for number in range(5)]
+RECIPE = """
+defaults:
+  - override /env: classify
+  - override /algorithm: grpo
+model: {max_pixels: 3136, device: cpu, lora: {rank: 2}}
+env:
+  labels: [red, blue]
+  instruction: "One of {labels}."
+  rewards: {mine: {_target_: "mine/reward.py:score", api_key: "${oc.env:MY_KEY}"}}
+data: {train: train.jsonl, val: val.jsonl, system_prompt: 'Pay \\${5}.', prompt_template: mine/ask.jinja}
+algorithm: {group_size: 2}
+optim: {lr: 0.03}
+sampling: {max_new_tokens: 4}
+trainer: {total_steps: 3, sft_steps: 1, groups_per_batch: 2, eval_interval: 2, checkpoint_interval: 1}
+eval: {constant_answers: 0, shuffled_images: false}
+"""
+
+
+def write_lines(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+@pytest.fixture(scope="module")
+def home(tiny, tmp_path_factory):
+    """A run with the user's own recipe, reward and template, which has moved, and whose sources are deleted."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        patch.setenv("MY_KEY", SECRET)
+        for folder in ("photos", "mine", "others"):
+            Path(folder).mkdir()
+        for split, folder, first in (("val", "photos", 0), ("train", "others", 10)):
+            for number, name in enumerate(NAMES):
+                noise(120, 90, first + number).save(f"{folder}/{name}")
+            rows = [{"image": f"{folder}/{name}", "question": "Which colour?", "answer": "red"} for name in NAMES]
+            write_lines(f"{split}.jsonl", rows)
+        Path("mine/photos.yaml").write_text(RECIPE)
+        Path("mine/ask.jinja").write_text("Look. {{ content }}\n")
+        Path("mine/sibling.py").write_text("BASE = 7\n")
+        reward = "from sibling import BASE\ndef score(reply, task, api_key): return sum(reply.token_ids) % BASE\n"
+        Path("mine/reward.py").write_text(reward)
+        main.train(compose(["+recipe=photos", f"model.path={tiny('qwen2_vl')}", f"output_dir={home}/first"], "mine"))
+        Path("first").rename("run")
+        shutil.rmtree("mine")
+        export("run/checkpoints/step_2", "exported")
+    return home
+
+
+@pytest.fixture
+def predict(home, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(home / "photos", "photos")
+
+    def run(model="run", *overrides, source="photos", out="out.csv", **options):
+        path = str(home / model if (home / model).exists() else model)
+        job.predict(Options(path, Path(source), Path(out), **options), ["model.device=cpu", *overrides])
+        if out.endswith(".csv"):
+            with open(out, newline="", encoding="utf-8") as file:
+                return [row | {"reply": re.sub(r"^'(?=\s*[=+@-])", "", row["reply"])} for row in csv.DictReader(file)]
+        return (pd.read_parquet(out) if "parquet" in out else pd.read_json(out, lines=True)).to_dict("records")
+
+    return run
+
+
+def replies(rows):
+    return [row["reply"] for row in rows]
+
+
+def evaluated(home, step):
+    episodes = vlm_rl.read_episodes(home / "run", "model")
+    return list(episodes[episodes.step == step].reply)
+
+
+def test_a_run_a_lone_checkpoint_and_an_export_reply_as_in_evaluation(home, predict):
+    assert len(set(evaluated(home, 3))) > 1 and evaluated(home, 3) != evaluated(home, 2)
+    rows = predict()
+    assert [row["image"] for row in rows] == NAMES and replies(rows) == evaluated(home, 3)
+    shutil.copytree(home / "run/checkpoints/step_2", "alone")
+    assert replies(predict("alone", out="a.parquet", batch_size=2)) == evaluated(home, 2)
+    assert replies(predict("exported", out="a.jsonl")) == evaluated(home, 2)
+    assert replies(predict("exported", out="b.csv", prompt="Why?")) != evaluated(home, 2)
+
+
+def test_a_run_of_an_earlier_release_finds_its_question_in_its_data(home, predict):
+    shutil.copytree(home / "run", "old", ignore=shutil.ignore_patterns(PROMPTING_FILE))
+    template = 'data.prompt_template="Look. {{ content }}"'
+    config = Path("old/config.yaml")
+    config.write_text(config.read_text().replace("mine/ask.jinja", "'Look. {{ content }}'"))
+    assert replies(predict("old", template)) == evaluated(home, 3)
+    config.write_text(config.read_text().replace("train.jsonl", "gone.jsonl"))
+    with pytest.raises(UserError, match=r"question is not known.*no longer there.*--prompt"):
+        predict("old", out="other.csv")
+
+
+def test_it_continues_after_an_interruption_and_a_bad_file_costs_one_row(home, predict, monkeypatch, capsys):
+    Path("photos/2b.jpg").write_text("not a photo")
+    sampled, plain = [], job._predict_batch
+
+    def watched(asker, check, rollout, batch):
+        sampled.extend(one.where for _, one in batch)
+        if len(sampled) == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+        return plain(asker, check, rollout, batch)
+
+    monkeypatch.setattr(job, "_predict_batch", watched)
+    with pytest.raises(KeyboardInterrupt, match="has 2 of 6 rows"):
+        predict(batch_size=2)
+    before = Path("out.csv").read_bytes()
+    for change, reason in [
+        (lambda: predict("run/checkpoints/step_2"), "another model"),
+        (lambda: predict(prompt="Why?"), "another prompt"),
+        (lambda: predict("run", "data.system_prompt=Hi"), "another prompt"),
+        (lambda: predict("run", "sampling.max_new_tokens=2"), "another sampling"),
+        (lambda: predict(source=home / "others"), "another --source"),
+    ]:
+        with pytest.raises(UserError, match=reason):
+            change()
+    assert Path("out.csv").read_bytes() == before
+
+    Path("out.csv").write_bytes(before + b"my own note")
+    rows = predict()
+    bad = rows.pop(3)
+    assert replies(rows) == evaluated(home, 3) and sorted(sampled) == sorted([*NAMES, "2b.jpg"])
+    assert (bad["image"], bad["reply"]) == ("2b.jpg", "") and "no known format" in bad["error"]
+    assert "2b.jpg" in capsys.readouterr().err and b"my own note" in Path("out_edited_1.csv").read_bytes()
+
+
+def test_a_table_gives_a_row_for_each_of_its_own(home, predict):
+    lines = ["My photos;;", "ID;File name;Question", "a;photos\\1.png;", "b;absent.png;Why?", "=c;photos/1.png;Why?"]
+    Path("table.csv").write_text("\r\n".join(lines), "utf-8-sig")
+    usual, absent, other = predict(source="table.csv")
+    assert usual["reply"] == evaluated(home, 3)[1] != other["reply"]
+    assert (other["id"], other["question"]) == ("'=c", "Why?") and "absent.png" in absent["error"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        (["run", "optim.lr=1"], {}, "optim.lr would be ignored"),
+        (["run", "+recipe=vqa_grpo"], {}, "leave out .recipe"),
+        (["run", "data.max_prompt_tokens=2"], {}, "no row can be put to the model"),
+        (["run"], {"out": "photos.txt"}, "no known ending"),
+        (["run"], {"out": "mine.csv"}, "predict did not write it"),
+        (["run"], {"source": "empty"}, "holds no photo"),
+        (["run"], {"source": "mine.csv"}, "no column for image"),
+        (["run"], {"sheet": "A"}, "--sheet is for a table"),
+        (["run"], {"env": "vqa"}, "--env is for a mix"),
+        (["empty"], {}, "the question is not known"),
+    ],
+)
+def test_a_mistake_is_named(predict, arguments, options, message):
+    Path("empty").mkdir()
+    Path("mine.csv").write_text("a,b\n1,2\n")
+    with pytest.raises(UserError, match=message):
+        predict(*arguments, **options)
+    assert Path("mine.csv").read_text() == "a,b\n1,2\n"
+
+
+def test_an_exports_own_env_runs_only_if_it_is_trusted(home, predict):
+    shutil.copytree(home / "exported", "theirs")
+    Path("theirs/user_code").mkdir()
+    Path("theirs/user_code/env.py").write_text("from vlm_rl.envs.classify import ClassifyEnv as Mine\n")
+    stored = Prompting.read(Path("theirs", PROMPTING_FILE))
+    stored.values["env"]["_target_"] = "gone/env.py:Mine"
+    replace(stored, user_code={"gone/env.py": ["env.py"]}).write(Path("theirs"))
+    with pytest.raises(UserError, match="--trust-code"):
+        predict("theirs")
+    assert replies(predict("theirs", trust_code=True)) == evaluated(home, 2)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "asks"),
+    [
+        (["env=extract", "env.fields=[date,total]"], "date, total"),
+        (
+            ["env=geospot", "curriculum=geospot_laptop", "curriculum.stages.4.params.weights.city=0"],
+            "Region: <name>\nCo",
+        ),
+        (["env=grounding"], "bbox"),
+        (["env=zoom"], "To look closer"),
+        (["env=caption"], "What?"),
+    ],
+)
+def test_an_env_writes_its_prompt_with_no_label(home, overrides, asks):
+    options = Options("model", home / "photos", Path("out.csv"))
+    asker = Asker(compose(overrides), options, Prompting({}, {"": Question("What?")}))
+    env = asker.tasks.envs[asker.env_name]
+    state, messages = reset_env(env, asker.task(0, next(iter(asker.inputs)).content))
+    assert asks in text_of(messages) and step_env(env, state, Reply("A cat.")).done
+    assert step_env(env, state, Reply("zoom center")).done == ("env=zoom" not in overrides)
+
+
+def test_what_the_training_prompts_share_is_kept_for_a_new_question(tmp_path):
+    def question_of(*texts, system="Be brief."):
+        said = [[{"from": "system", "value": system}, {"from": "human", "value": text}] for text in texts]
+        rows = [{"conversations": [*turns, {"from": "gpt", "value": "Yes"}]} for turns in said]
+        write_lines(path := tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl", rows)
+        return questions_of(Dataset(path, DataSettings(), "data.train"), lambda _: "env")["env"]
+
+    varied = question_of(*["<image>\nFind x. Use a box."] * 3, "<image>\nFind the max. Use a box.")
+    system, user = varied.prompt("Find y.", 1, None)
+    assert varied.text is None and (system["content"], user["content"]) == ("Be brief.", "<image>\nFind y. Use a box.")
+    assert varied.prompt("Is <image> it? Use a box.", 1, None)[1]["content"] == "Is <image> it? Use a box."
+    assert question_of("Is the cat in New York?", "Is the dog in New York?").ending == ""
+    assert question_of("What? <image>", "What? <image>").prompt(None, 1, None)[1]["content"] == "What? <image>"
+
+
+def test_no_reply_becomes_a_formula(tmp_path):
+    texts = ["=1+1", " @SUM(A1)", "-2+3", "\tx", "-5", "007", 'a,"b"\nc', "é"]
+    for suffix, writer in WRITERS.items():
+        with writer(tmp_path / f"out{suffix}", ["reply"]) as write:
+            for text in texts:
+                write([text])
+    assert list(pd.read_csv(tmp_path / "out.csv", dtype=str).reply) == [f"'{one}" for one in texts[:4]] + texts[4:]
+    assert list(pd.read_parquet(tmp_path / "out.parquet").reply) == texts
+    assert list(pd.read_json(tmp_path / "out.jsonl", lines=True, dtype=False).reply) == texts
+    cells = [(cell.value, cell.data_type) for [cell] in load_workbook(tmp_path / "out.xlsx").active.iter_rows(2)]
+    assert cells == [(text, "s") for text in texts]
+
+
+def parameter_names(settings):
+    policy, _ = ModelLoader(settings.model).load_on_meta(merge_lora=False)
+    return all_gather([name for name, _ in policy.named_parameters()])
+
+
+def test_two_ranks_predict_and_evaluate_as_one_does(home, predict, tmp_path):
+    Path("photos/0a.jpg").write_text("")
+    rows = predict("run", "nproc=2", batch_size=1)
+    assert rows.pop(1)["error"] and replies(rows) == evaluated(home, 3)
+
+    factor, model = 3, [f"model.path={home / 'run'}", "model.device=cpu"]
+    job = [*model, "env=custom", f"data.val={home / 'val.jsonl'}", "sampling.max_new_tokens=4", "eval.baseline=none"]
+    rewards = {"size": lambda reply, task: sum(reply.token_ids) % factor}
+    alone, shared = (vlm_rl.evaluate([*job, f"nproc={n}", f"output_dir=on_{n}"], rewards) for n in (1, 2))
+    assert shared == alone and alone["model"]["reward/size"] > 0
+    assert vlm_rl.read_episodes("on_2").equals(vlm_rl.read_episodes("on_1"))
+
+    first, second = launch(parameter_names, compose([*model, "nproc=2"]))  # as for a server with unmerged adapters
+    assert first == second and any("lora_A" in name for name in second)
+
+
+def test_the_card_has_its_own_steps_results_and_no_secret(home, tmp_path):
+    card = (home / "exported/README.md").read_text()
+    history = map(json.loads, (home / "run/evaluations.jsonl").read_text().splitlines())
+    rewards = {one["step"]: f"{one['results']['reward']:.3f}" for one in history}
+    rows = dict(re.findall(r"^\| (untrained|warm start|this model).*? \| ([\d.]+)", card, re.MULTILINE))
+    assert rows == {"untrained": rewards[0], "warm start": rewards[1], "this model": rewards[2]}
+    assert rewards[2] != rewards[3] and "1 supervised step, and then 1 RL step with `grpo`" in card
+    assert not [path for path in (home / "exported").iterdir() if SECRET.encode() in path.read_bytes()]
+
+    shutil.copytree(home / "run", run := tmp_path / "run", symlinks=True)
+    lines = (run / "evaluations.jsonl").read_text().splitlines(keepends=True)
+    (run / "evaluations.jsonl").write_text("".join(line for line in lines if json.loads(line)["step"] != 2))
+    export(run / "checkpoints/step_2", tmp_path / "unevaluated", adapter=True)
+    card = (tmp_path / "unevaluated/README.md").read_text()
+    assert "was not evaluated" in card and rewards[3] not in card and "library_name: peft" in card
+
+
+def test_the_cards_command_repeats_the_run_from_its_moved_folder(home, monkeypatch):
+    monkeypatch.chdir(home)
+    [command] = re.findall(r"^python -m vlm_rl\.main (.*)", Path("exported/README.md").read_text(), re.MULTILINE)
+    flag, folder, *overrides = shlex.split(command)
+    monkeypatch.setenv(re.search(r"oc\.env:(\w+)", command)[1], SECRET)
+    assert (flag, folder) == ("--config-dir", "run")
+    main.train(compose([*overrides, "eval.num_episodes=0", "trainer.eval_interval=0"], folder))
+    assert without_times(read_metrics("run_repeated")) == without_times(read_metrics("run"))
+    other = compose([*overrides, "algorithm=rloo", "seed=1"], folder)
+    assert (other.algorithm.name, other.seed, other.data.system_prompt) == ("rloo", 1, "Pay ${5}.")
+
+
+def test_a_closure_is_a_reward_and_the_episodes_are_a_frame(home, tiny, tmp_path):
+    seen, data = [], f"data.train={home / 'train.jsonl'}"
+
+    def counted(reply, task):
+        seen.append(reply.text)
+        return len(seen)
+
+    job = ["env=custom", "algorithm=grpo", data, f"model.path={tiny('qwen2_vl')}", "model.device=cpu"]
+    job += ["trainer.total_steps=1", "trainer.groups_per_batch=1", "algorithm.group_size=2", "eval.num_episodes=0"]
+    job += ["sampling.max_new_tokens=2", f"output_dir={tmp_path}", "+env.rewards.count.weight=0.5"]
+    vlm_rl.train(job, rewards={"count": counted})
+    episodes = vlm_rl.read_episodes(tmp_path)
+    assert list(episodes["reward/count"]) == [1, 2] == list(2 * episodes.reward) and list(episodes.reply) == seen
+    assert list(episodes.ground_truth) == ["red"] * 2
+    assert "seen.append" in (tmp_path / "user_code/passed_functions.txt").read_text()
+    with pytest.raises(UserError, match="count was passed from Python"):
+        main.train(compose(["+recipe=repeat", f"output_dir={tmp_path / 'again'}"], str(tmp_path)))
+    with pytest.raises(UserError, match="has no evaluation 'model'"):
+        vlm_rl.read_episodes(tmp_path, "model")
