@@ -86,7 +86,7 @@ def settings_for(options: Options, overrides: Sequence[str]) -> tuple[Settings, 
     plain = ["env=custom"] * (not prompting and "recipe" not in keys and "env" not in keys)
     settings = compose([*plain, f"model.vision_cache_mb={_VISION_CACHE_MB}", *overrides], base=base)
     settings.model.path = str(checkpoint or options.model)  # a run's last checkpoint may change while this runs
-    settings.model = with_command_line(settings.model, [*keys, "model.path"])
+    settings = with_command_line(settings, [*keys, "model.path"])
     # A recipe's own values for these are meant for training and its evaluation.
     settings.backend, settings.eval = BackendSettings(), EvalSettings(temperature=settings.eval.temperature)
     settings.data.train = settings.data.train if "data.train" in keys else None
