@@ -114,6 +114,11 @@ def run(tiny, capsys):
             assert ("It fits" if only_plans else "The config and the data are ready to train.") in said
         elif module == "vlm_rl.export":
             assert list(folder.glob("*model.safetensors"))
+        elif module == "vlm_rl.predict":
+            table = (pd.read_excel if folder.suffix == ".xlsx" else pd.read_csv)(folder)
+            assert len(table) >= 10 and table.error.isna().all()
+        elif module == "vlm_rl.report" and folder.suffix in (".csv", ".pdf"):
+            assert folder.read_bytes().startswith((b"setting,", b"%PDF"))
         elif module == "vlm_rl.report":
             assert "<html" in Path(said.split()[-1]).read_text(encoding="utf-8")
         else:
@@ -134,12 +139,13 @@ def write_class_folders():
 
 def test_the_guide_leads_from_photos_to_a_model_that_answers(run, capsys):
     write_class_folders()
-    convert, check, train, export, *on_a_gpu = commands("".join(blocks("guide", "bash")))
+    convert, check, train, export, predict, *on_a_gpu = commands("".join(blocks("guide", "bash")))
     run(convert)
     run(check, "model.max_pixels=4096", family="idefics3")
     first_look = ["trainer.total_steps=3", "trainer.sft_steps=2", "eval.num_episodes=-1"]
     said = run(train, "model.max_pixels=4096", *first_look, family="idefics3")
     run(export)
+    run(predict)
 
     columns = re.findall(r"^\| `(.*?)` \|", PAGES["guide"], re.MULTILINE)
     assert len(columns) == 5 and [name for name in columns if name not in said] == []
@@ -206,7 +212,8 @@ def readers_files(tiny, tmp_path_factory):
             for folder in (".", "vqa", "shelves"):
                 write_rows(f"{folder}/{split}.parquet", "vqa", "yes")
         data = f"data.train={write_colours(Path('colours.parquet'))}"
-        lora = ["env=vqa", data, "model.lora.rank=2", "eval.num_episodes=0", "output_dir=my_run"]
+        lora = ["env=vqa", data, "model.lora.rank=2", "data.val=colours.parquet", "eval.num_episodes=2", "output_dir=my_run"]
+        lora += ["eval.shuffled_images=false", "eval.constant_answers=0"]
         vlm_rl.train([*SMALL, *lora, f"model.path={tiny('qwen2_vl')}"])
         for copy in ("run_a", "run_b", "my_sweep/0", "my_sweep/1"):
             shutil.copytree("my_run", copy)

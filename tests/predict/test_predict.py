@@ -30,13 +30,16 @@ from vlm_rl.models.trained import PROMPTING_FILE
 from vlm_rl.predict import job
 from vlm_rl.predict.asking import Asker
 from vlm_rl.predict.options import Options
+from vlm_rl.rollout.groups import Rollout
 from vlm_rl.settings import DataSettings
+from vlm_rl.tracking.episodes import episode_rows
 from vlm_rl.types import Reply, text_of
 from vlm_rl.utils.collectives import all_gather
 from vlm_rl.utils.tables import WRITERS
 
 SECRET = "sk-A1b2C3d4E5f6G7h8J9k0"
 NAMES = [f"{number}.png" for number in range(5)]
+TOKENS = ["prompt_token_ids", "image_digests", "reply_token_ids"]
 RECIPE = """
 defaults:
   - override /env: classify
@@ -101,6 +104,25 @@ def predict(home, tmp_path, monkeypatch):
     return run
 
 
+@pytest.fixture
+def sampled(monkeypatch):
+    """The tokens of each prompt and reply, and the images. A random model's text hides most differences."""
+    seen, run = [], Rollout.run
+
+    def watched(*arguments):
+        groups = run(*arguments)
+        seen.extend(tuple(list(row[key]) for key in TOKENS) for one in groups for row in episode_rows(one, 0))
+        return groups
+
+    monkeypatch.setattr(Rollout, "run", watched)
+    return seen
+
+
+def evaluated_tokens(home, step):
+    episodes = vlm_rl.read_episodes(home / "run", "model", ["step", *TOKENS])
+    return [tuple(map(list, row)) for row in episodes[episodes.step == step][TOKENS].to_numpy()]
+
+
 def replies(rows):
     return [row["reply"] for row in rows]
 
@@ -110,22 +132,21 @@ def evaluated(home, step):
     return list(episodes[episodes.step == step].reply)
 
 
-def test_a_run_a_lone_checkpoint_and_an_export_reply_as_in_evaluation(home, predict):
+def test_a_run_a_lone_checkpoint_and_an_export_reply_as_in_evaluation(home, predict, sampled):
     assert len(set(evaluated(home, 3))) > 1 and evaluated(home, 3) != evaluated(home, 2)
     rows = predict()
     assert [row["image"] for row in rows] == NAMES and replies(rows) == evaluated(home, 3)
     shutil.copytree(home / "run/checkpoints/step_2", "alone")
     assert replies(predict("alone", out="a.parquet", batch_size=2)) == evaluated(home, 2)
     assert replies(predict("exported", out="a.jsonl")) == evaluated(home, 2)
-    assert replies(predict("exported", out="b.csv", prompt="Why?")) != evaluated(home, 2)
+    assert sampled == evaluated_tokens(home, 3) + evaluated_tokens(home, 2) * 2
 
 
-def test_a_run_of_an_earlier_release_finds_its_question_in_its_data(home, predict):
+def test_a_run_of_an_earlier_release_finds_its_question_in_its_data(home, predict, sampled):
     shutil.copytree(home / "run", "old", ignore=shutil.ignore_patterns(PROMPTING_FILE))
-    template = 'data.prompt_template="Look. {{ content }}"'
     config = Path("old/config.yaml")
     config.write_text(config.read_text().replace("mine/ask.jinja", "'Look. {{ content }}'"))
-    assert replies(predict("old", template)) == evaluated(home, 3)
+    assert replies(predict("old")) == evaluated(home, 3) and sampled == evaluated_tokens(home, 3)
     config.write_text(config.read_text().replace("train.jsonl", "gone.jsonl"))
     with pytest.raises(UserError, match=r"question is not known.*no longer there.*--prompt"):
         predict("old", out="other.csv")
@@ -164,11 +185,13 @@ def test_it_continues_after_an_interruption_and_a_bad_file_costs_one_row(home, p
     assert "2b.jpg" in capsys.readouterr().err and b"my own note" in Path("out_edited_1.csv").read_bytes()
 
 
-def test_a_table_gives_a_row_for_each_of_its_own(home, predict):
+def test_a_table_gives_a_row_for_each_of_its_own(home, predict, sampled):
     lines = ["My photos;;", "ID;File name;Question", "a;photos\\1.png;", "b;absent.png;Why?", "=c;photos/1.png;Why?"]
     Path("table.csv").write_text("\r\n".join(lines), "utf-8-sig")
     usual, absent, other = predict(source="table.csv")
-    assert usual["reply"] == evaluated(home, 3)[1] != other["reply"]
+    assert usual["reply"] == evaluated(home, 3)[1] and sampled[0] == evaluated_tokens(home, 3)[1] != sampled[1]
+    predict(source="photos/1.png", out="one.csv", prompt="Why?")
+    assert sampled[2] == sampled[1]
     assert (other["id"], other["question"]) == ("'=c", "Why?") and "absent.png" in absent["error"]
 
 
