@@ -18,7 +18,7 @@ WIDTH = 5.5  # inches: the text of a NeurIPS or ICLR page
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 _MARKERS, _DASHES = "osD^v", ("-", "--", "-.", ":")
-_FEW_POINTS = 20
+_FEW_POINTS, _BAND_POINTS = 12, 3  # up to the first, points have markers. Below the second, intervals are bars
 _STAGES = {
     "baseline": ("Before training", {"color": "0.45", "marker": "o", "markerfacecolor": "white"}),
     "warm_start": ("After the warm start", {"color": _COLOURS[4], "marker": "s"}),
@@ -63,11 +63,16 @@ def of_curves(settings: Sequence[Seeds], panels: Mapping[str, Sequence[Sequence[
             steps, means = [point.step for point in curve], [point.score.value for point in curve]
             axis.plot(steps, means, **style | ({"marker": ""} if len(curve) > _FEW_POINTS else {}))
             lows, highs = ([(point.score.interval or [math.nan] * 2)[end] for point in curve] for end in (0, 1))
-            axis.fill_between(steps, lows, highs, color=style["color"], alpha=0.15, linewidth=0)
+            if len(curve) < _BAND_POINTS:
+                axis.vlines(steps, lows, highs, color=style["color"], linewidth=0.9)
+            else:
+                axis.fill_between(steps, lows, highs, color=style["color"], alpha=0.15, linewidth=0)
+        if max(map(len, curves)) > _FEW_POINTS:
+            _keep_means_readable(axis, [point.score.value or 0.0 for curve in curves for point in curve])
         for step in set().union(*boundaries):
             axis.axvline(step, color="0.45", linestyle=":", linewidth=0.8)
         axis.set(xlabel="Step", ylabel=title, xlim=(-0.03 * last, 1.03 * last or 1))
-        axis.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+        axis.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axis.grid(axis="y")
     return figure
 
@@ -114,6 +119,13 @@ def _grid(count: int, height: float, handles: Sequence[Line2D], most_columns: in
     figure = Figure((WIDTH, rows * height + 0.1 + 0.15 * math.ceil(len(handles) / in_a_line)), layout="constrained")
     figure.legend(handles, [str(one.get_label()) for one in handles], loc="outside lower center", ncols=in_a_line)
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+
+
+def _keep_means_readable(axis: Any, means: Sequence[float]) -> None:
+    """With two seeds, a noisy step's interval is many times the curve's range. Such a band runs off the panel."""
+    if margin := (max(means) - min(means)) / 2:
+        low, high = axis.get_ylim()
+        axis.set_ylim(max(low, min(means) - margin), min(high, max(means) + margin))
 
 
 def _with_seeds(setting: Seeds) -> str:

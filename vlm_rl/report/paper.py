@@ -11,7 +11,7 @@ from vlm_rl.errors import UserError
 from vlm_rl.report.comparison import chosen_keys, differing_settings, read_or_explain
 from vlm_rl.report.curves import COMPARED
 from vlm_rl.report.names import shortest_endings
-from vlm_rl.report.pooled_results import GAINS, STAGES, Point, Seeds
+from vlm_rl.report.pooled_results import GAINS, STAGES, Seeds
 from vlm_rl.report.ranking import SETS_THE_TASK, has_final_reward, label_of, seed_groups
 from vlm_rl.report.results import Score, flags_of
 from vlm_rl.report.runs import Run, jobs_in
@@ -20,7 +20,7 @@ from vlm_rl.utils.tables import WRITERS
 
 log = logging.getLogger(__name__)
 
-FIGURE_POINTS = 50  # of a training curve; neighbouring steps are averaged
+FIGURE_POINTS = 25  # of a training curve; neighbouring steps are averaged
 
 
 def file_of(folders: Sequence[Path], out: Path, metrics: Sequence[str]) -> Callable[[Path], object]:
@@ -35,12 +35,12 @@ def file_of(folders: Sequence[Path], out: Path, metrics: Sequence[str]) -> Calla
 
     from vlm_rl.report import figures
 
+    if not metrics and _reward_is_accuracy(settings):
+        validation = [key for key in validation if key != "reward"]
     if not has_curves:
         return partial(figures.save, figures.of_results(settings, validation))
     span = max(1, math.ceil(max(run.steps for one in settings for run in one.runs) / FIGURE_POINTS))
     panels = {f"Validation {key}": [one.validation_curve(key) for one in settings] for key in validation}
-    if not metrics and _are_alike(panels.get("Validation reward"), panels.get("Validation accuracy")):
-        del panels["Validation reward"]
     for key in training:
         title = COMPARED.get(key, key) + f"\n(mean of {span} steps)" * (span > 1)
         panels[title] = [one.training_curve(key, span) for one in settings]
@@ -103,10 +103,11 @@ def _validation_metrics(run: Run) -> Iterator[str]:
             yield from (key for key, value in own.items() if isinstance(value, int | float))
 
 
-def _are_alike(these: Sequence[list[Point]] | None, those: Sequence[list[Point]] | None) -> bool:
-    """As the reward and the accuracy of a classifier are."""
-    means = [[[point.score.value for point in curve] for curve in own] for own in (these, those) if own]
-    return len(means) == 2 and means[0] == means[1]
+def _reward_is_accuracy(settings: Sequence[Seeds]) -> bool:
+    """As for a classifier, whose two panels would be the same."""
+    results = [own for one in settings for run in one.runs for own in run.results.values()]
+    results += [own for whole in results for own in whole.get("val_sets", {}).values()]
+    return all(own.get("reward") == own.get("accuracy") for own in results)
 
 
 def _result_rows(settings: Sequence[Seeds], metrics: Sequence[str]) -> Iterator[Record]:
