@@ -63,7 +63,11 @@ def export(
         else:
             partial.rename(out)
     notes = [f"The export holds the env's own code, in {out / 'user_code'}: read it before you share it."] * kept_code
-    for note in (*notes, *_on_serving(loader, out, adapter), *steps_left_to_the_user(loader.family, loader.source.input)):
+    for note in (
+        *notes,
+        *_on_serving(loader, out, adapter),
+        *steps_left_to_the_user(loader.family, loader.source.input),
+    ):
         tell(note)
     return checkpoint
 

@@ -212,7 +212,14 @@ def readers_files(tiny, tmp_path_factory):
             for folder in (".", "vqa", "shelves"):
                 write_rows(f"{folder}/{split}.parquet", "vqa", "yes")
         data = f"data.train={write_colours(Path('colours.parquet'))}"
-        lora = ["env=vqa", data, "model.lora.rank=2", "data.val=colours.parquet", "eval.num_episodes=2", "output_dir=my_run"]
+        lora = [
+            "env=vqa",
+            data,
+            "model.lora.rank=2",
+            "data.val=colours.parquet",
+            "eval.num_episodes=2",
+            "output_dir=my_run",
+        ]
         lora += ["eval.shuffled_images=false", "eval.constant_answers=0"]
         vlm_rl.train([*SMALL, *lora, f"model.path={tiny('qwen2_vl')}"])
         for copy in ("run_a", "run_b", "my_sweep/0", "my_sweep/1"):

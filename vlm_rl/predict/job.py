@@ -27,8 +27,8 @@ from vlm_rl.settings import Settings
 from vlm_rl.tracking.console import notify
 from vlm_rl.tracking.files import plain
 from vlm_rl.tracking.user_code import code_digest
-from vlm_rl.types import Episode, Task
-from vlm_rl.utils.collectives import all_gather_list, broadcast, own_share, rank, shared_errors, world_size
+from vlm_rl.types import Episode, Group, Task
+from vlm_rl.utils.collectives import all_gather, all_gather_list, broadcast, own_share, rank, shared_errors, world_size
 from vlm_rl.utils.disk import checksum
 from vlm_rl.utils.nested import leaves
 from vlm_rl.utils.secrets import without_known_secrets
@@ -36,7 +36,6 @@ from vlm_rl.utils.signals import StopRequest, check_for_interrupt
 
 if TYPE_CHECKING:
     from vlm_rl.models.loading import ModelLoader
-    from vlm_rl.rollout.groups import Rollout
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +59,7 @@ def _predict_on_rank(settings: Settings, options: Options, prompting: Prompting 
     log.info(f"--source: {asker.inputs.description}")
 
     from vlm_rl.job import build
+    from vlm_rl.job.precision import refuse_overflow
     from vlm_rl.rollout.groups import Rollout
 
     loader = build.open_for_sampling(settings.model)
@@ -73,6 +73,13 @@ def _predict_on_rank(settings: Settings, options: Options, prompting: Prompting 
             _, engine = stack.enter_context(build.sampling_engine(loader, settings))
             return Rollout({asker.env_name: env}, loader.family, engine, build.evaluation_sampling(settings))
 
+        def roll_out(tasks: list[Task]) -> list[Group]:
+            groups = rollout().run(tasks, 1)
+            if loader.dtype == "float16":
+                with shared_errors():
+                    refuse_overflow(groups)
+            return groups
+
         output = None
         with shared_errors():
             if not rank():
@@ -84,7 +91,7 @@ def _predict_on_rank(settings: Settings, options: Options, prompting: Prompting 
         size = world_size() * (options.batch_size or max(CHUNK_ROWS, env.concurrency))
         counts = Counter[str]()
         try:
-            _predict_all(asker, partial(_predict_batch, asker, check, rollout), size, output, counts, settings)
+            _predict_all(asker, partial(_predict_batch, asker, check, roll_out), size, output, counts, settings)
         except Interrupted as stop:
             done = f"{options.out} has {counts['rows']:,} of {len(asker.inputs):,} rows"
             raise Interrupted(stop.args[0], f"interrupted: {done}. The same command continues") from None
@@ -123,7 +130,7 @@ def _predict_all(
 
 
 def _predict_batch(
-    asker: Asker, check: Check, rollout: Callable[[], "Rollout"], batch: Sequence[Numbered]
+    asker: Asker, check: Check, roll_out: Callable[[list[Task]], list[Group]], batch: Sequence[Numbered]
 ) -> list[Prediction]:
     """Every rank gets those of the whole batch."""
     own = [batch[place] for place in own_share(len(batch))]
@@ -131,7 +138,7 @@ def _predict_batch(
         loaded = pool.map(lambda one: asker.task(one[0], one[1].content), own)
         found = [_checked(task, check) for task in loaded]
     tasks = [task for task in found if isinstance(task, Task)]
-    groups = iter(rollout().run(tasks, 1) if any(all_gather_list([bool(tasks)])) else ())
+    groups = iter(roll_out(tasks) if any(all_gather(bool(tasks))) else ())
     return all_gather_list(
         _failure(task) if isinstance(task, BadRow) else _prediction(next(groups).episodes[0]) for task in found
     )

@@ -23,7 +23,14 @@ from vlm_rl.utils.secrets import HIDDEN, without_known_secrets, without_secrets
 
 _SETTINGS = (
     *("algorithm.group_size", "algorithm.kl_coef", "algorithm.teacher", "trainer.groups_per_batch", "optim.lr"),
-    *("optim.sft_lr", "optim.schedule", "model.lora.rank", "model.freeze_vision", "sampling.temperature"),
+    *(
+        "optim.sft_lr",
+        "optim.schedule",
+        "model.lora.rank",
+        "model.quantization",
+        "model.freeze_vision",
+        "sampling.temperature",
+    ),
     *("sampling.max_new_tokens", "seed"),
 )
 
