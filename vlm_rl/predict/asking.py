@@ -95,7 +95,7 @@ class Asker:
             elif prompting:
                 reason = f"{model} does not store its question, and its training data is no longer there"
             else:
-                reason = f"{model} does not store one"
+                reason = f"{model} is no run, checkpoint or export that stores one"
             raise UserError(
                 f'the question is not known, because {reason}: add --prompt "What is this?", '
                 "or give --source a table with the columns image and question"

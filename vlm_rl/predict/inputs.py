@@ -104,7 +104,7 @@ class Table:
             cells = [*cells, *[None] * (len(self._header) - len(cells))]
             row = {field: [cells[place] for place in places] for field, places in self._found.items()}
             media = [one for field in ("image", "video") for cell in row.get(field, ()) for one in items(cell)]
-            shown = ["; ".join(filter(None, map(_name_of, media))) or f"row {number}"]
+            shown: list[str | None] = ["; ".join(filter(None, map(_name_of, media))) or f"row {number}"]
             shown += [_as_shown(row[field][0]) for field in self.shown_columns[1:]]
             try:
                 yield Input(where, shown, self._content(row, cells, bool(media)))

@@ -102,17 +102,14 @@ def _training(at_step: Run, run: Run, step: int, provenance: Record) -> Iterator
 def _results(at_step: Run, run: Run, step: int) -> Iterator[str]:
     yield "## Results"
     evaluated = sorted({entry["step"] for entry in run.history if entry["step"]})
-    if not (
-        model := at_step.results.get("model")
-        or (at_step.evaluated_step("warm_start") == step and at_step.results.get("warm_start"))
-    ):
+    results = dict(at_step.results)
+    if at_step.evaluated_step("warm_start") == step and "warm_start" in results:
+        results["model"] = results.pop("warm_start")
+    if not (model := results.get("model")):
         yield "This step was not evaluated, so no result is claimed." + (
             f" The run's results are of other weights, at step {', '.join(map(str, evaluated))}." if evaluated else ""
         )
         return
-    results = at_step.results | {"model": model}
-    if results.get("warm_start") is model:
-        del results["warm_start"]
     this = "this model (supervised)" if at_step.method == SUPERVISED else "this model (after RL)"
     titles = {"baseline": "untrained", "warm_start": "warm start", "model": this}
     if (run.folder / "starting_weights").is_dir():

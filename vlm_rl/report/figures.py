@@ -19,7 +19,7 @@ WIDTH = 5.5  # inches: the text of a NeurIPS or ICLR page
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
 _MARKERS, _DASHES = "osD^v", ("-", "--", "-.", ":")
 _FEW_POINTS, _BAND_POINTS = 12, 3  # up to the first, points have markers. Below the second, intervals are bars
-_STAGES = {
+_STAGES: dict[str, tuple[str, dict[str, Any]]] = {
     "baseline": ("Before training", {"color": "0.45", "marker": "o", "markerfacecolor": "white"}),
     "warm_start": ("After the warm start", {"color": _COLOURS[4], "marker": "s"}),
     "model": ("After training", {"color": _COLOURS[0], "marker": "o"}),
