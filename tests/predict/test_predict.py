@@ -1,12 +1,14 @@
 """`vlm_rl.predict`, and what else a trained run must give once its data and its code are gone."""
 
 import csv
+import gc
 import json
 import os
 import re
 import shlex
 import shutil
 import signal
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,6 +27,7 @@ from vlm_rl.envs.stepping import reset_env, step_env
 from vlm_rl.errors import UserError
 from vlm_rl.export import export
 from vlm_rl.job.launch import launch
+from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.models.loading import ModelLoader
 from vlm_rl.models.trained import PROMPTING_FILE
 from vlm_rl.predict import job
@@ -33,7 +36,7 @@ from vlm_rl.predict.options import Options
 from vlm_rl.rollout.groups import Rollout
 from vlm_rl.settings import DataSettings
 from vlm_rl.tracking.episodes import episode_rows
-from vlm_rl.types import Reply, text_of
+from vlm_rl.types import Reply, images_in, text_of
 from vlm_rl.utils.collectives import all_gather
 from vlm_rl.utils.tables import WRITERS
 
@@ -183,6 +186,23 @@ def test_it_continues_after_an_interruption_and_a_bad_file_costs_one_row(home, p
     assert replies(rows) == evaluated(home, 3) and sorted(sampled) == sorted([*NAMES, "2b.jpg"])
     assert (bad["image"], bad["reply"]) == ("2b.jpg", "") and "no known format" in bad["error"]
     assert "2b.jpg" in capsys.readouterr().err and b"my own note" in Path("out_edited_1.csv").read_bytes()
+
+
+def test_no_image_outlives_its_batch(predict, monkeypatch):
+    """Without the garbage collector, which seldom runs in a process that has imported torch."""
+    images, render = [], ModelFamily.lay_out_prompt
+
+    def watched(family, messages):
+        images.extend(map(weakref.ref, images_in(messages)))
+        return render(family, messages)
+
+    monkeypatch.setattr(ModelFamily, "lay_out_prompt", watched)
+    gc.disable()
+    try:
+        predict(batch_size=1)
+        assert len(images) > len(NAMES) and sum(one() is not None for one in images) <= 2
+    finally:
+        gc.enable()
 
 
 def test_a_table_gives_a_row_for_each_of_its_own(home, predict, sampled):

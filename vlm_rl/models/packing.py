@@ -56,10 +56,11 @@ class Packer:
 
 
 def pack(tree: PrefixTree, family: FastFamily, device: torch.device) -> Pack:
-    packer, paths, positions = Packer(family), {tree.root: tuple[range, ...]()}, {tree.root: 0}
+    packer, paths = Packer(family), dict[Node, tuple[range, ...]]()
+    starts = dict.fromkeys(tree.root.children, (tuple[range, ...](), 0))  # its parent's path, and its first position
     for node in tree:
-        assert node.parent
-        places, positions[node] = packer.append(node.tokens.prompt, positions[node.parent])
-        paths[node] = (*paths[node.parent], places)
-    del paths[tree.root]
+        above, position = starts[node]
+        places, position = packer.append(node.tokens.prompt, position)
+        paths[node] = (*above, places)
+        starts |= dict.fromkeys(node.children, (paths[node], position))
     return packer.finish(device, paths)

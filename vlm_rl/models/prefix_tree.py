@@ -61,18 +61,15 @@ def common_prefix(prompts: Sequence[Prompt], placeholder_ids: Sequence[int]) -> 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """Tokens that follow those of its parent."""
+    """Tokens that follow those of its parent. It has no link to that, since a cycle would keep its images in memory."""
 
     tokens: Symbols
-    parent: "Node | None" = None
     children: list["Node"] = field(default_factory=list)
 
-    def split(self, length: int) -> "Node":
-        """Returns a new parent with the first tokens. A sequence that ended at this node still does."""
-        assert self.parent
-        siblings, upper = self.parent.children, Node(self.tokens[:length], self.parent, [self])
-        siblings[siblings.index(self)] = self.parent = upper
-        self.tokens = self.tokens[length:]
+    def split(self, child: "Node", length: int) -> "Node":
+        """Returns a new node between the two, with the child's first tokens. A sequence that ended there still does."""
+        self.children[self.children.index(child)] = upper = Node(child.tokens[:length], [child])
+        child.tokens = child.tokens[length:]
         return upper
 
 
@@ -92,15 +89,15 @@ class PrefixTree:
                 if shared > longest and (shares_all or shared == left or child.tokens.is_worth_sharing(shared)):
                     best, longest = child, shared
             if best is None:
-                node.children.append(Node(tokens[done:], node))
+                node.children.append(Node(tokens[done:]))
                 self.size += left
                 return node.children[-1]
-            node, done = best.split(longest) if longest < len(best.tokens) else best, done + longest
+            node, done = node.split(best, longest) if longest < len(best.tokens) else best, done + longest
         return node
 
     def add_apart(self, prompt: Prompt) -> None:
         """As a sequence that shares nothing, such as padding."""
-        self.root.children.append(Node(Symbols.of(prompt, self._placeholder_ids), self.root))
+        self.root.children.append(Node(Symbols.of(prompt, self._placeholder_ids)))
         self.size += len(prompt)
 
     def __iter__(self) -> Iterator[Node]:
