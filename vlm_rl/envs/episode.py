@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from vlm_rl.envs.base import label_as_reply
+from vlm_rl.envs.model_aware import Viewer
 from vlm_rl.types import Group, Metrics, Reply, Row, Task
 
 
@@ -17,8 +18,10 @@ class EpisodeEnv:
     call_timeout: ClassVar[float | None] = 600.0
     costly: ClassVar[bool] = False
     ends_at_turn_limit: ClassVar[bool] = False
+    needs_viewer: ClassVar[bool] = False  # as in `ModelAwareEnv`
     is_checked_by_reset: ClassVar[bool] = True
     shows_row: ClassVar[bool] = True
+    viewer: Viewer | None = None  # set before the constructor runs, once a model is opened
 
     def reset(self, task: Task) -> Any:
         """The first observation. A group's episodes get the same task, and share their prompt if they open alike."""

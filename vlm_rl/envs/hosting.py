@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any
 
 from vlm_rl.envs.episode import EpisodeEnv
+from vlm_rl.envs.model_aware import Viewer
 from vlm_rl.utils.background import in_background
 from vlm_rl.utils.targets import describe_error
 from vlm_rl.utils.user_calls import CallThread, awaited, result_of, uncancelled
@@ -27,8 +28,10 @@ _opened_in: dict["HostedEnv", int] = {}  # for each open env, the id of its proc
 class HostedEnv:
     """Simulators, browsers and databases often insist on one thread."""
 
-    def __init__(self, kind: type[EpisodeEnv], options: Mapping[str, Any], call_timeout: float | None) -> None:
-        self._kind, self._options = kind, options
+    def __init__(
+        self, kind: type[EpisodeEnv], options: Mapping[str, Any], call_timeout: float | None, viewer: Viewer | None
+    ) -> None:
+        self._kind, self._options, self._viewer = kind, options, viewer
         self._seconds = min(call_timeout or CLOSE_SECONDS, CLOSE_SECONDS)
         self._object: EpisodeEnv | None = None
         self._thread: CallThread | None = None
@@ -43,6 +46,7 @@ class HostedEnv:
         def run() -> Any:
             if self._object is None:
                 self._object = self._kind.__new__(self._kind)  # kept, to close what a failed constructor opened
+                self._object.viewer = self._viewer
                 try:
                     self._object.__init__(**self._options)  # type: ignore[misc]
                 finally:

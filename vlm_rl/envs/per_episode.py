@@ -11,6 +11,7 @@ from PIL.Image import new as new_image
 from vlm_rl.envs.base import BaseEnv, as_observation
 from vlm_rl.envs.episode import EpisodeEnv
 from vlm_rl.envs.hosting import HostedEnv
+from vlm_rl.envs.model_aware import ModelAwareEnv
 from vlm_rl.envs.rewards import RewardsConfig
 from vlm_rl.errors import UserError
 from vlm_rl.types import (
@@ -29,7 +30,7 @@ from vlm_rl.types import (
 )
 
 
-class PerEpisode(BaseEnv):
+class PerEpisode(ModelAwareEnv):
     """Its own `reset` only looks at an opening. To run an episode, take an env from `for_episode`."""
 
     is_per_episode = True
@@ -43,6 +44,10 @@ class PerEpisode(BaseEnv):
         self.costly, self.ends_at_turn_limit = kind.costly or self.rewards.costly, kind.ends_at_turn_limit
         self.is_checked_by_reset, self.shows_row = kind.is_checked_by_reset, kind.shows_row
         self._once(None)  # so that a wrong option is named now
+
+    @property
+    def needs_viewer(self) -> bool:
+        return self.kind.needs_viewer
 
     def reset(self, task: Task) -> tuple[Any, Observation]:
         with closing(OpenEpisode(self)) as episode:
@@ -62,7 +67,7 @@ class PerEpisode(BaseEnv):
         return self.kind.summarize(groups)
 
     def host(self) -> HostedEnv:
-        return HostedEnv(self.kind, self.options, self.call_timeout)
+        return HostedEnv(self.kind, self.options, self.call_timeout, self.viewer)
 
     def _once(self, method: str | None, *arguments: Any) -> Any:
         with closing(self.host()) as hosted:
