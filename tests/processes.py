@@ -3,10 +3,12 @@
 import multiprocessing
 import os
 import runpy
+import shutil
 import signal
 import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -19,6 +21,11 @@ def require(present, message):
     """A test that lacks a program is skipped, but in CI it fails."""
     if not present:
         (pytest.fail if os.environ.get("CI_REQUIRE_ALL") == "1" else pytest.skip)(message)
+
+
+def require_miniwob():
+    require(find_spec("miniwob"), "install the miniwob extra")
+    require(shutil.which("chromium") and shutil.which("chromedriver"), "install chromium and chromium-driver")
 
 
 def forked(function, *arguments):

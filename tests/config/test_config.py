@@ -1,5 +1,6 @@
 import pytest
 
+from tests.processes import require_miniwob
 from vlm_rl.config import compose
 from vlm_rl.config.catalog import recipes_in
 from vlm_rl.errors import UserError
@@ -15,8 +16,11 @@ def test_every_shipped_option_composes(option):
         "algorithm=distill": ["algorithm.teacher=a/model"],
         "env=agent": ["env.program=operator.add"],
         "env=gym": ["env.id=CartPole-v1"],
+        "env=miniwob": ["env.browsers=1"],
         "env=tools": ["+env.tools.zoom=zoom"],
     }
+    if option == "env=miniwob":
+        require_miniwob()
     settings = compose(["+recipe=geospot_ppo", option, *needed.get(option, [])])
     group, _, name = option.partition("=")
     if group in ("algorithm", "backend", "rollout", "curriculum"):

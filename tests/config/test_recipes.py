@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.helpers import read_metrics
+from tests.processes import require_miniwob
 from vlm_rl.config import compose
 from vlm_rl.config.catalog import recipes_in
 from vlm_rl.errors import UserError
@@ -54,6 +55,9 @@ def test_a_recipe_trains_and_evaluates(tiny, tmp_path, monkeypatch, recipe):
         pytest.importorskip("megatron", reason="install the megatron extra")
     family = next(family for name, family in STAND_INS.items() if name in settings.model.path)
     data = [f"data.{split}='drawn://{env}/{split}?rows=4'" for split in ("train", "val")]
+    if env == "miniwob":
+        require_miniwob()
+        env, data = "gym", ["env.browsers=1", "env.max_steps=2", "algorithm.group_size=2"]
     warm_start = f"trainer.sft_steps={min(settings.trainer.sft_steps, 1)}"
     mini_batches = f"algorithm.mini_batches={min(settings.algorithm.mini_batches, 2)}"
     if recipe == "classify_grpo_zero":

@@ -59,6 +59,7 @@ _FEWER_GROUPS = {
     "extract_grpo_qwen3vl_4b": "trainer.groups_per_batch=8 eval.num_episodes=40",
     "ocr_grpo_qwen3vl_4b": "trainer.groups_per_batch=8 eval.num_episodes=40",
     "grounding_grpo_qwen3vl_4b": "trainer.groups_per_batch=5 eval.num_episodes=40",
+    "miniwob_grpo_qwen3vl_4b": "trainer.groups_per_batch=3 eval.num_episodes=24 env.browsers=1",
     "zoom_grpo_qwen3vl_4b": "trainer.groups_per_batch=3 eval.num_episodes=24",
 }
 # Each recipe, on the hardware that the docs name.
@@ -69,7 +70,7 @@ RECIPES = {
         (1, 24): """caption_grpo_qwen3vl_4b classify_grpo_qwen3vl_4b geospot_ppo_qwen3vl_4b_lora
             grounding_grpo_qwen3vl_4b nlvr2_grpo_qwen3vl_4b video_grpo_qwen3vl_4b vqa_grpo_gemma3_4b
             vqa_grpo_internvl3_2b vqa_grpo_qwen35_4b vqa_grpo_qwen3vl_4b zoom_grpo_qwen3vl_4b
-            extract_grpo_qwen3vl_4b ocr_grpo_qwen3vl_4b""",
+            extract_grpo_qwen3vl_4b ocr_grpo_qwen3vl_4b miniwob_grpo_qwen3vl_4b""",
         (2, 80): "geospot_ppo_qwen3vl_4b",
         (4, 80): "geospot_ppo_qwen2vl_7b vqa_grpo_qwen35_35b_a3b",
         (8, 80): "geo3k_grpo_qwen25vl_7b geo3k_grpo_qwen3vl_4b geospot_ppo_qwen3vl_32b_lora_megatron",
@@ -174,7 +175,7 @@ def _write_rows(env, folder, size):
         return row
 
     if not (path := folder / f"{env}_{size[0]}.parquet").exists():
-        rows = import_module(f"vlm_rl.envs.{env}.drawn").draw("train", _ROWS)
+        rows = import_module(f"vlm_rl.envs.{env.replace('miniwob', 'gym')}.drawn").draw("train", _ROWS)
         write_parquet([enlarged(*pair) for pair in enumerate(rows)], path)
     return path
 

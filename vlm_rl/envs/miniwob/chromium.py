@@ -85,4 +85,4 @@ class Chromium:
             raise UserError(f"{driver} could not start {browser}, whose version it must match: {reason}") from None
 
     def close(self) -> None:
-        self._guard.communicate()
+        self._guard.communicate("\n")  # a forked reward worker may hold the pipe open

@@ -1,6 +1,7 @@
 """`env=agent` whose program gets a MiniWoB++ task in place of the row."""
 
 import difflib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -63,7 +64,7 @@ class MiniWoBEnv(AgentEnv):
         if unknown := [str(name) for name in tasks if name not in TASKS]:
             close = ", ".join(difflib.get_close_matches(unknown[0], TASKS, cutoff=0))
             raise UserError(f"env.tasks: MiniWoB++ has no task {unknown[0]!r}. The nearest names are {close}")
-        self._tasks, self._max_steps, self._pool = tasks, max_steps, shared_pool(browsers)
+        self._tasks, self._max_steps, self._pool = tasks, max_steps, shared_pool(browsers, os.getpid())
         self._pool.page(tasks[0], 0)  # a browser that cannot start is reported before the model loads
         agent = self._program
         self._program = lambda task, endpoint: agent(self._web_task(task), endpoint)
@@ -72,7 +73,9 @@ class MiniWoBEnv(AgentEnv):
 
     def check(self, row: Row) -> Any:
         if type(seed := row.extra_info.get("seed")) is not int:
-            raise BadRow(f"env=miniwob needs a whole number in extra_info.seed, not {seed!r}: data=starts has such rows")
+            raise BadRow(
+                f"env=miniwob needs a whole number in extra_info.seed, not {seed!r}: data=starts has such rows"
+            )
 
     def _web_task(self, task: Task) -> WebTask:
         assert self.viewer

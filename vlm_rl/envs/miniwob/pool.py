@@ -54,4 +54,7 @@ class BrowserPool:
                 browser.close()
 
 
-shared_pool = cache(BrowserPool)
+@cache
+def shared_pool(size: int, process: int) -> BrowserPool:
+    """One for each process id, since a fork has none of its parent's threads."""
+    return BrowserPool(size)
