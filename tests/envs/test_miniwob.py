@@ -103,13 +103,14 @@ def test_the_agent_types_and_keeps_its_last_three_screenshots(pool):
         turns = [episode.step(state, Reply(text)) for text in ("?", field, f'type("{link_of(page)}")', submit)]
     assert [len(images_in(turn.observation)) for turn in turns] == [2, 3, 3, 0]
     assert len({image.tobytes() for image in images_in(turns[2].observation)}) == 3
-    assert turns[-1][2:] == (1, True, {"success_enter-text": 1, "invalid_actions": 0.25})
+    *_, reward, done, info = turns[-1]
+    assert (reward, done, info["success_enter-text"], info["invalid_actions"]) == (1, True, 1, 0.25)
 
 
 def test_episodes_share_a_browser_and_pages_that_depend_on_no_history_or_clock(pool, monkeypatch):
     from vlm_rl.envs.miniwob import browser
-    from vlm_rl.envs.miniwob import pool as pools
 
+    pool._pages.clear()
     browsers, play = [], browser.Browser.play
     monkeypatch.setattr(browser.Browser, "play", lambda self, *key: browsers.append(self) or play(self, *key))
     with ThreadPoolExecutor(8) as threads:
@@ -119,7 +120,6 @@ def test_episodes_share_a_browser_and_pages_that_depend_on_no_history_or_clock(p
     hurry = "{let now = 0; Date.prototype.getTime = () => now += 3.6e6}"
     monkeypatch.setattr(browser, "_STOP_THE_CLOCK", browser._STOP_THE_CLOCK + hurry)
     assert pool.page("click-button", 4, (dict(page.labels)[link_of(page)],)).success
-    monkeypatch.setattr(pools, "PAGES_KEPT", 0)
     pool._pages.clear()
     assert pool.page("click-button", 4) == page
     assert len(browsers) == 3 and len(set(browsers)) == 1

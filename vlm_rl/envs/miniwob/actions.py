@@ -68,5 +68,5 @@ def called_action(reply: str, coordinates: Coordinates) -> Action | None:
         return None
     if not call["first"]:
         return Type(call["text"]) if call["text"] else Press(f"<{call['key']}>")
-    x, y = map(int, coordinates.to_image([float(call["first"]), float(call["second"])]))
+    x, y = map(round, coordinates.to_image([float(call["first"]), float(call["second"])]))
     return Click(x, y) if x < coordinates.size[0] and y < coordinates.size[1] else None
