@@ -128,7 +128,7 @@ def test_episodes_share_a_browser_and_pages_that_depend_on_no_history_or_clock(p
 def test_a_crashed_browser_is_replaced_and_an_idle_one_closes(pool, monkeypatch):
     from vlm_rl.envs.miniwob import pool as pools
 
-    opened, closed, faults = [], [], [RuntimeError("crashed")]
+    opened, closed, faults = [], [], [pools.WebDriverException("crashed")] * 3
 
     class Crashing:
         def __init__(self):
@@ -145,10 +145,10 @@ def test_a_crashed_browser_is_replaced_and_an_idle_one_closes(pool, monkeypatch)
     monkeypatch.setattr(pools, "Browser", Crashing)
     monkeypatch.setattr(pools, "IDLE_SECONDS", 0.01)
     own = pools.BrowserPool(1)
-    with pytest.raises(RuntimeError, match="crashed"):
+    with pytest.raises(pools.WebDriverException, match="crashed"):
         own.page("click-link", 0)
     assert own.page("click-link", 0) == Page()
-    wait_until(lambda: len(opened) == 2 and closed == opened)
+    wait_until(lambda: len(opened) == 4 and closed == opened)
 
 
 def test_a_killed_process_leaves_no_browser_and_no_profile(pool):

@@ -10,6 +10,8 @@ from functools import cache
 from queue import Empty, SimpleQueue
 from threading import Lock, Thread
 
+from selenium.common.exceptions import WebDriverException
+
 from vlm_rl.envs.miniwob.actions import Action, Page
 from vlm_rl.envs.miniwob.browser import Browser
 
@@ -27,7 +29,12 @@ class BrowserPool:
             Thread(target=self._serve, name="browser", daemon=True).start()
 
     def page(self, task: str, seed: int, actions: tuple[Action, ...] = ()) -> Page:
-        key = (task, seed, actions)
+        try:
+            return self._page((task, seed, actions))
+        except WebDriverException:  # a tab is the first to be killed when memory is short, and a replay is harmless
+            return self._page((task, seed, actions))
+
+    def _page(self, key: _Key) -> Page:
         with self._lock:
             page = self._pages.pop(key, None)
             if page is None or (page.done() and page.exception()):
