@@ -1,4 +1,4 @@
-# MiniWoB++ in Chromium: env=agent, with a program that gets a web page. It needs the miniwob extra.
+# MiniWoB++ in Chromium: env=agent, with a program that gets a web page. See docs/agents.md#miniwob.
 defaults:
   - agent
   - _self_
