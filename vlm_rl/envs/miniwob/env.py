@@ -73,9 +73,7 @@ class MiniWoBEnv(AgentEnv):
 
     def check(self, row: Row) -> Any:
         if type(seed := row.extra_info.get("seed")) is not int:
-            raise BadRow(
-                f"env=miniwob needs a whole number in extra_info.seed, not {seed!r}: see data=starts"
-            )
+            raise BadRow(f"env=miniwob needs a whole number in extra_info.seed, not {seed!r}: see data=starts")
 
     def _web_task(self, task: Task) -> WebTask:
         assert self.viewer
