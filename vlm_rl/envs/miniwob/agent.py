@@ -10,7 +10,8 @@ from vlm_rl.envs.miniwob import WebTask
 from vlm_rl.envs.miniwob.actions import Action, Page, called_action, describe_calls, named_element
 
 SCREENSHOTS_KEPT = 3
-_CLIENT = OpenAI(api_key="set for each episode")  # its copies share connections, and a new one takes 30 ms
+# A copy for each episode saves 30 ms. A reply may wait for a whole batch, so there is no time limit.
+_CLIENT = OpenAI(api_key="set for each episode", timeout=None)
 
 
 def by_text(task: WebTask, endpoint: Endpoint) -> dict[str, float]:

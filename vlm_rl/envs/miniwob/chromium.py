@@ -28,7 +28,6 @@ _FLAGS = (
     "--headless",
     "--disable-gpu",
     "--no-sandbox",  # as miniwob does: containers have no sandbox, and only its own files are opened
-    "--remote-debugging-pipe",  # no port, and the browser exits with its driver
     "--host-resolver-rules=MAP * ~NOTFOUND",  # no updates and no statistics
     "--disable-smooth-scrolling",
     "--disable-partial-raster",  # or the pixels depend on which frames were drawn before
