@@ -6,7 +6,7 @@ import platform
 import resource
 import sys
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
 def tune_allocator() -> None:
@@ -16,6 +16,12 @@ def tune_allocator() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 1 << 25)  # keeping larger blocks too fragments the heap
         mallopt(_TRIM_THRESHOLD, 1 << 30)
+
+
+def share_one_heap() -> None:
+    """Otherwise each thread that decodes images keeps the most memory that it has ever held."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)
 
 
 def peak_host_bytes() -> int:

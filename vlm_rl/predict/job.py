@@ -18,6 +18,7 @@ from vlm_rl.data.prefetch import WORKERS
 from vlm_rl.data_prep.progress import progress_bar
 from vlm_rl.errors import BadRow, Interrupted, UserError
 from vlm_rl.evaluation.evaluator import CHUNK_ROWS
+from vlm_rl.job.allocator import share_one_heap
 from vlm_rl.job.launch import count_ranks, launch
 from vlm_rl.predict.asking import Asker
 from vlm_rl.predict.inputs import Input
@@ -54,6 +55,7 @@ def predict(options: Options, overrides: Sequence[str] = ()) -> str:
 
 
 def _predict_on_rank(settings: Settings, options: Options, prompting: Prompting | None) -> str:
+    share_one_heap()
     with shared_errors():
         asker = Asker(settings, options, prompting)
     log.info(f"--source: {asker.inputs.description}")
