@@ -37,7 +37,7 @@ def play(
 ) -> dict[str, float]:
     client = _CLIENT.with_options(base_url=endpoint.base_url, api_key=endpoint.api_key)
     messages: list[Any] = []
-    page, invalid = task.look(), []
+    page, invalid = task.look(), list[bool]()
     while not page.done and len(invalid) < task.max_steps:
         screenshot = {"type": "image_url", "image_url": {"url": page.screenshot}}
         messages.append({"role": "user", "content": [screenshot, {"type": "text", "text": ask(page)}]})
