@@ -305,3 +305,20 @@ def test_another_process_may_ask_and_the_port_closes_with_the_last_episode(play)
 def test_a_wrong_program_is_refused_at_once(target, message):
     with pytest.raises(UserError, match=message):
         build_envs({"_target_": "vlm_rl.envs.agent.AgentEnv", "program": target})
+
+
+def test_a_request_that_times_out_and_is_sent_again_is_one_turn(play, monkeypatch):
+    gave_up, generate = threading.Event(), Says.generate
+    monkeypatch.setattr(Says, "generate", lambda *given: gave_up.wait(60) and generate(*given))
+
+    def impatient(endpoint):
+        with pytest.raises(openai.APITimeoutError):
+            client_of(endpoint).with_options(max_retries=1).chat.completions.create(
+                model=endpoint.model, messages=HELLO, timeout=0.3
+            )
+        time.sleep(0.3)  # for the server to see the connection close
+        gave_up.set()
+        return float(create(endpoint).choices[0].message.content == "Hi")
+
+    [episode], _ = play(impatient)
+    assert len(episode.turns) == 1 and episode.reward == 1

@@ -31,6 +31,7 @@ class _Episode(NamedTuple):
     key: str
     submit: Submit
     max_mb: float
+    abandoned: dict[bytes, list[Future[dict[str, Any]]]]  # by body: requests whose client stopped waiting
 
 
 _episodes: dict[str, _Episode] = {}  # by the name in their URLs
@@ -44,7 +45,7 @@ def serving(submit: Submit, max_mb: float) -> Iterator[tuple[str, str]]:
     name, key = secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
     with _lock:
         _servers[:] = _servers or [_Server()]
-        _episodes[name] = _Episode(key, submit, max_mb)
+        _episodes[name] = _Episode(key, submit, max_mb, {})
         url = f"http://127.0.0.1:{_servers[0].port}/episodes/{name}/v1"
     try:
         yield url, key
@@ -105,12 +106,26 @@ async def _complete(http: Request) -> Response:
         if len(body) > episode.max_mb * 2**20:
             message = f"the body is over {episode.max_mb:g} MB: send fewer images, or raise env.max_request_mb"
             raise ApiError(message, code="request_too_large", status=413)
-    request = read_request(bytes(body))
-    answered = await run_in_threadpool(episode.submit, request)  # it decodes images
-    await until_done(answered)
+    request = read_request(sent := bytes(body))
+    # A client that times out asks again. A second turn would train on a reply that the program never received.
+    if earlier := episode.abandoned.get(sent):
+        answered = earlier.pop(0)
+    else:
+        answered = await run_in_threadpool(episode.submit, request)  # it decodes images
+    if await _client_leaves_before(answered, http):
+        episode.abandoned.setdefault(sent, []).append(answered)
+        raise ClientDisconnect
     if request.stream:
         return Response("".join(events(answered.result(), request)), media_type="text/event-stream")
     return JSONResponse(answered.result())
+
+
+async def _client_leaves_before(answered: Future[Any], http: Request) -> bool:
+    leaving, ready = asyncio.ensure_future(http.receive()), asyncio.ensure_future(until_done(answered))
+    done, pending = await asyncio.wait([leaving, ready], return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    return leaving in done
 
 
 async def _list_models(http: Request) -> Response:
