@@ -13,7 +13,7 @@ from vlm_rl.backends.backend import Backend
 from vlm_rl.backends.learner import Learner
 from vlm_rl.callbacks import Callbacks
 from vlm_rl.checkpoint.saving import Checkpoints
-from vlm_rl.errors import Interrupted, SaveFailed, UserError
+from vlm_rl.errors import Interrupted, SaveFailed
 from vlm_rl.evaluation import Evaluation
 from vlm_rl.evaluation.storage import record_evaluation
 from vlm_rl.guards import Guards
@@ -48,20 +48,11 @@ class Trainer:
     callbacks: Callbacks = field(default_factory=lambda: Callbacks({}))
 
     def run(self, log: Log) -> None:
-        rollout = self.collector.rollout
         with closing(self.collector):
-            if self.evaluate and broadcast(log.evaluation_of("baseline") is None):
-                rollout.sync_weights(0, self.backend)
-                self._evaluate(log, 0, "baseline")
-            if weights := self.warm_start.weights:
-                self._revisit_warm_start(log, weights)
-            if self.evaluate and (best := self.checkpoints.former_best()):  # its old score no longer counts
-                self.backend.load(self.checkpoints.folder_of(best))
-                rollout.sync_weights(best, self.backend)
-                self._evaluate(log, best, "model")
+            self._evaluate_earlier_models(log)
             if self.resumed:
                 self._load_weights(self.resumed)
-            rollout.sync_weights(self.step, self.backend)
+            self.collector.rollout.sync_weights(self.step, self.backend)
             self.take_steps(log)
             names = ["warm_start"] * (0 < self.warm_start.last_step == self.step)  # then no RL step followed it
             self._evaluate(log, self.step, *names, "model", with_control=True)
@@ -74,7 +65,7 @@ class Trainer:
                 names = ["model"] * self._due(settings.eval_interval)
                 if self.warm_start.ends_at(self.step):
                     self.save(log)
-                    self._end_warm_start(self.checkpoints.folder_of(self.step))
+                    self.warm_start.end(self.checkpoints.folder_of(self.step))
                     names.insert(0, "warm_start")
                 if names:
                     self._evaluate(log, self.step, *names)
@@ -116,11 +107,10 @@ class Trainer:
 
     def save(self, log: Log) -> None:
         """Weights that have diverged, or are under suspicion, never take a sound checkpoint's place."""
-        if not self.step:
-            return
         checkpoints, step = self.checkpoints, self.step
+        if not step or checkpoints.has(step):
+            return
         state = self.collector.state_dict() | self.warm_start.state_dict()
-        was_saved = checkpoints.has(step)
         try:
             state |= self.callbacks.state_dict()
             with shared_errors():
@@ -128,13 +118,13 @@ class Trainer:
         finally:  # the weights matter more than the callbacks' state and the logs
             if self.guards.has_diverged(self.backend.weight_growth()):
                 checkpoints.save_diverged(step, state, self.backend.save)
-            elif self.guards.suspicious:
-                checkpoints.add(step, state, self.backend.save)
             else:
                 checkpoints.save(step, state, self.backend.save)
+                if not self.guards.suspicious:
+                    checkpoints.prune()
         with shared_errors():
             log.checkpoint_saved()
-        if not was_saved and checkpoints.has(step):
+        if checkpoints.has(step):
             self.callbacks.on_save(step, checkpoints.folder_of(step))
 
     def restore(self, folder: Path, state: dict[str, Any]) -> None:
@@ -142,32 +132,25 @@ class Trainer:
         self.step, self.resumed = state["step"], folder
         self.collector.load_state_dict(state)
         self.callbacks.load_state_dict(state)
-        self.warm_start.load_state_dict(state)
-        if 0 < (end := self.warm_start.last_step) < self.step:
-            self.warm_start.weights = self.checkpoints.find_warm_start(folder, end)
-            if self._reference_is_warm_start and not self.warm_start.weights:
-                raise UserError(
-                    f"cannot resume {folder}: its KL reference is the model after the warm start, and those weights "
-                    "are gone. Restore the run's warm_start_weights folder, or set algorithm.kl_coef=0."
-                )
+        self.warm_start.restore(folder, state)
 
-    @property
-    def _reference_is_warm_start(self) -> bool:
-        return self.warm_start.is_reference and self.algorithm.needs.reference
+    def _evaluate_earlier_models(self, log: Log) -> None:
+        """A new run lacks its baseline. A resumed one may lack more, above all if its scoring has changed."""
 
-    def _end_warm_start(self, weights: Path) -> None:
-        """The backend holds those weights."""
-        self.checkpoints.keep_warm_start(weights, self._reference_is_warm_start)
-        if self._reference_is_warm_start:
-            self.backend.reset_reference()
+        def lacks(name: str) -> bool:
+            return self.evaluate is not None and broadcast(log.evaluation_of(name) is None)
 
-    def _revisit_warm_start(self, log: Log, weights: Path) -> None:
-        """A run that resumes after its warm start needs the KL reference again, and may lack the evaluation."""
-        self.backend.load(weights, with_optimizer=False)
-        self._end_warm_start(weights)
-        if self.evaluate and broadcast(log.evaluation_of("warm_start") is None):
-            self.collector.rollout.sync_weights(self.warm_start.last_step, self.backend)
-            self._evaluate(log, self.warm_start.last_step, "warm_start")
+        def evaluate(step: int, name: str) -> None:
+            self.collector.rollout.sync_weights(step, self.backend)
+            self._evaluate(log, step, name)
+
+        if lacks("baseline"):
+            evaluate(0, "baseline")
+        if self.warm_start.end_again(lacks("warm_start")):
+            evaluate(self.warm_start.last_step, "warm_start")
+        if self.evaluate and (best := self.checkpoints.former_best()):
+            self.backend.load(self.checkpoints.folder_of(best), with_optimizer=False)
+            evaluate(best, "model")
 
     def _load_weights(self, folder: Path) -> None:
         """A checkpoint that an earlier release saved may have diverged."""
@@ -222,7 +205,7 @@ class Trainer:
             for name in names:
                 record_evaluation(log, step, name, evaluation)
             if step:
-                if step == self.step and not self.checkpoints.has(step) and self.checkpoints.would_be_best(step):
+                if step == self.step and self.checkpoints.would_be_best(step):
                     self.save(log)
                 self.checkpoints.link_best()
             self.callbacks.on_eval(step, evaluation.results)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import zlib
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ from safetensors.torch import load_file
 
 import vlm_rl
 from tests.helpers import colour_overrides, train_colours, without_times, write_colours
+from vlm_rl.backends.backend import Backend
 from vlm_rl.errors import UserError
 from vlm_rl.models.trained import checkpoints_in
 from vlm_rl.tracking.files import read_records
+from vlm_rl.tracking.run_log import RunLog
 
 WITH_KL = ["algorithm=grpo", "algorithm.kl_coef=0.5", "trainer.sft_steps=2", "optim.lr=1e-2"]
 
@@ -97,6 +100,15 @@ def test_a_changed_reward_evaluates_the_warm_start_again(train, tmp_path, held_o
     assert vlm_rl.evaluate(overrides)["model"]["reward"] == before
     train("run", *WITH_KL, *held_out, "trainer.total_steps=4", "+env.rewards.colour.weight=3")
     assert 0 < results_of(tmp_path / "run")["warm_start"]["reward"] == 3 * before
+
+
+def test_a_resumed_run_reads_and_writes_only_the_checkpoints_that_it_needs(train, monkeypatch):
+    train("run", *WITH_KL, "trainer.total_steps=3")
+    loaded, load = [], Backend.load
+    monkeypatch.setattr(Backend, "load", lambda self, folder, **_: loaded.append(folder.name) or load(self, folder))
+    monkeypatch.setattr(RunLog, "checkpoint_saved", saved := Mock())
+    train("run", *WITH_KL, "algorithm.kl_coef=0", "trainer.total_steps=4", "trainer.checkpoint_interval=4")
+    assert loaded == ["step_3"] and saved.call_count == 1
 
 
 def test_a_supervised_rate_needs_supervised_steps(train):

@@ -148,16 +148,12 @@ class Checkpoints:
         self._saved_at = time.monotonic()
 
     def save(self, step: int, state: Mapping[str, Any], write_weights: Callable[[Path], None]) -> None:
-        """Add a checkpoint, and prune the older ones."""
-        if self.add(step, state, write_weights) and self._keep > 0:
-            _on_first_rank(self._run, lambda: prune(self._run, self._keep))
+        self._write(self.folder_of(step), step, state, write_weights)
+        self.link_best()
 
-    def add(self, step: int, state: Mapping[str, Any], write_weights: Callable[[Path], None]) -> bool:
-        """Write a checkpoint. Return False if the step already has one."""
-        if is_new := not self.has(step):
-            self._write(self.folder_of(step), step, state, write_weights)
-            self.link_best()
-        return is_new
+    def prune(self) -> None:
+        if self._keep > 0:
+            _on_first_rank(self._run, lambda: prune(self._run, self._keep))
 
     def link_best(self) -> None:
         _on_first_rank(self._run, lambda: link_best(self._run))

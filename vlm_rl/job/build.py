@@ -256,12 +256,13 @@ def build_trainer(
     rollout = Rollout(tasks.envs, loader.family, engine, settings.sampling)
     size, overlap = settings.trainer.groups_per_batch, settings.rollout.max_staleness
     supervised = Algorithm(AlgorithmSettings(name="sft"), settings.sampling.max_new_tokens)
+    sft_steps = 0 if algorithm.needs.demonstrations else settings.trainer.sft_steps
     trainer = Trainer(
         settings=settings.trainer,
         seed=settings.seed,
         collector=Collector(sampler, Curriculum(settings.curriculum), rollout, size, overlap),
         algorithm=algorithm,
-        warm_start=WarmStart(supervised, 0 if algorithm.needs.demonstrations else settings.trainer.sft_steps),
+        warm_start=WarmStart(supervised, sft_steps, backend, checkpoints, algorithm.needs.reference),
         backend=backend,
         guards=Guards(settings.trainer, loader.dtype),
         checkpoints=checkpoints,
