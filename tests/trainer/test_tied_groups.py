@@ -16,15 +16,21 @@ def tied_but_in_step_two(reply, task):
     return even_token_for_red(reply, task) * (task.progress[0] == 1)
 
 
-@pytest.mark.parametrize("backend", ["fsdp", "megatron"])
-def test_a_tied_step_runs_no_pass_and_moves_the_weights_as_a_pass_would(tiny, tmp_path, monkeypatch, backend):
-    if backend == "megatron":
-        pytest.importorskip("megatron", reason="install the megatron extra")
+@pytest.mark.parametrize(
+    ("extra", "words"),
+    [
+        (None, "backend=fsdp"),
+        (None, "backend.cpu_offload=true"),
+        ("megatron", "backend=megatron"),
+        ("bitsandbytes", "model.dtype=float16 optim.name=adamw_8bit model.quantization=nf4 model.lora.rank=64"),
+    ],
+)
+def test_a_tied_step_runs_no_pass_and_moves_the_weights_as_a_pass_would(tiny, tmp_path, monkeypatch, extra, words):
+    if extra:
+        pytest.importorskip(extra, reason=f"install the {extra} extra")
 
     def run(name):
-        steps = train_colours(
-            tiny("qwen2_vl"), tmp_path / name, *OVERRIDES, "trainer.total_steps=3", f"backend={backend}"
-        )
+        steps = train_colours(tiny("qwen2_vl"), tmp_path / name, *OVERRIDES, "trainer.total_steps=3", *words.split())
         weights = load_file(tmp_path / name / "checkpoints/step_3/weights.safetensors")
         return ["policy/entropy" in step for step in steps], weights
 
