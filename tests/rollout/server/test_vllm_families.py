@@ -156,8 +156,6 @@ def test_a_pass_holds_internvls_largest_image(tiny, monkeypatch):
 def test_what_the_server_would_get_wrong_is_refused(tiny, monkeypatch):
     with pytest.raises(UserError, match=r"recurrent layers .* in float32"):
         gpu_flags(load_policy(tiny("qwen3_5")), monkeypatch, dtype="float32")
-    with pytest.raises(UserError, match="Gemma 3 in float16"):
-        gpu_flags(load_policy(tiny("gemma3")), monkeypatch, dtype="float16")
     with pytest.raises(UserError, match="longer than the sliding window"):
         VllmEngine.check_family(load_family(tiny("gemma3", sliding_window=3)))
     on_cpu = SimpleNamespace(on_workers=lambda _: "Gemma3ForConditionalGeneration(backend=CPUAttentionBackendImpl)")

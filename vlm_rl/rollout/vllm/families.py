@@ -47,8 +47,6 @@ def takes_raw_pixels(family: ModelFamily) -> bool:
 def family_flags(policy: Policy, dtype: str, on_gpu: bool) -> dict[str, Any]:
     family = policy.family
     assert isinstance(family, FastFamily)
-    if isinstance(family, Gemma3) and dtype == "float16":
-        raise UserError("vLLM cannot run Gemma 3 in float16: set model.dtype=bfloat16 or float32")
     if family.recurrent_layers and dtype == "float32" and on_gpu:
         raise UserError(
             f"vLLM's GPU kernels cannot run the recurrent layers of {family.files.name} in float32: "
