@@ -20,6 +20,8 @@ def paged_error(kernel, size=32, dtype=torch.float32, device="cpu", rounded=True
     own = [sequence(length) for _, forks in GROUPS for length in forks]
     tables = page_tables(prompts, own, torch.device(device), rounded)
     pool = torch.randn(2, 2, 40, PAGE, size).to(device, dtype)
+    used = {*range(PAGE), *(slot for one in prompts + own for slot in one.slots().tolist())}
+    pool.flatten(2, 3)[:, :, sorted(set(range(40 * PAGE)) - used)] = torch.nan  # as an overflow of float16 leaves them
     query = torch.randn(len(tables[1].rows), 14, size).to(device, dtype)
     expected = []
     for row, sequences in enumerate(zip(prompts, own, strict=True)):

@@ -48,7 +48,8 @@ def _part(query: Tensor, pool: Tensor, table: PageTable, scale: float, reach: Te
     keys, values = pool.index_select(2, table.pages.flatten()).view(2, heads * sequences, -1, size)
     queries = query.unflatten(1, (heads, -1))[table.rows].permute(2, 0, 1, 3, 4).reshape(len(keys), -1, size)
     behind = table.lengths.repeat(heads)[:, None, None] - torch.arange(keys.shape[1], device=query.device)
-    scores = float_matmul(queries, keys.mT).mul_(scale).masked_fill_(behind <= 0, -torch.inf)
+    scores = float_matmul(queries, keys.mT).mul_(scale).masked_fill_(is_unused := behind <= 0, -torch.inf)
+    values.masked_fill_(is_unused.mT, 0)  # a page's last owner may have overflowed float16, and 0 x NaN is NaN
     if reach is not None:  # finite, since a window may have left the whole prompt behind
         reach = reach[table.rows].repeat_interleave(query.shape[1] // heads, dim=1).repeat(heads, 1)
         scores.masked_fill_(behind > reach[..., None], -1e30)
