@@ -12,6 +12,7 @@ from vlm_rl.rollout.embedded.engine import EmbeddedEngine
 from vlm_rl.rollout.embedded.kv_cache import pages_for
 from vlm_rl.rollout.embedded.sampling import Replies
 from vlm_rl.rollout.engine import Request, SampleRequest
+from vlm_rl.rollout.stops import StopStrings
 from vlm_rl.settings import RolloutSettings, SamplingSettings
 from vlm_rl.types import Prompt
 
@@ -63,6 +64,25 @@ def test_later_turns_equal_the_trainer_after_preemption(tiny, device, graphs_any
     monkeypatch.setattr(embedded._Batch, "_decode", decode_and_shrink)
     play(policy, engine, turns=3, between_turns=lambda: setattr(engine._cache, "budget", roomy))
     assert len(preempted) == 3 * 3, "the second group, in each turn"
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_preempted_reply_ends_at_its_own_stop_string(tiny, device, graphs_anywhere, preempted, monkeypatch, family):
+    policy = load_policy(tiny(family), device=device)
+    policy.family.stop_ids = frozenset()
+    prompts = [policy.family.render(row) for row in mixed_rows()[:2]]
+    engine, decode = graphs_anywhere(EmbeddedEngine(policy, RolloutSettings())), embedded._Batch._decode
+
+    def replies(*stops):
+        samples = [SampleRequest(0, 40, stop=stop) for stop in stops]
+        completions = engine.generate([Request(prompt, samples) for prompt in prompts], SamplingSettings())
+        return [one.token_ids for one in completions[1]]
+
+    [whole] = replies(())
+    stop = (policy.family.chat.tokenizer.decode(whole[12:18]),)  # the reply is preempted after 17 tokens
+    assert StopStrings(stop, policy.family).end_in(whole) == 18
+    monkeypatch.setattr(embedded._Batch, "_decode", lambda *all_: decode(*all_) or setattr(engine._cache, "budget", 0))
+    assert replies(stop, ()) == [whole[:18], whole] and len(preempted) == 2
 
 
 @pytest.mark.parametrize(("most", "at_once"), [(1024, 12), (8, 8)])
