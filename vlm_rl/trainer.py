@@ -49,7 +49,7 @@ class Trainer:
 
     def run(self, log: Log) -> None:
         with closing(self.collector):
-            self._evaluate_earlier_models(log)
+            self._revisit_earlier_models(log)
             if self.resumed:
                 self._load_weights(self.resumed)
             self.collector.rollout.sync_weights(self.step, self.backend)
@@ -134,8 +134,8 @@ class Trainer:
         self.callbacks.load_state_dict(state)
         self.warm_start.restore(folder, state)
 
-    def _evaluate_earlier_models(self, log: Log) -> None:
-        """A new run lacks its baseline. A resumed one may lack more, above all if its scoring has changed."""
+    def _revisit_earlier_models(self, log: Log) -> None:
+        """For the KL reference, and for the evaluations that the run lacks, as it does after a change of scoring."""
 
         def lacks(name: str) -> bool:
             return self.evaluate is not None and broadcast(log.evaluation_of(name) is None)
