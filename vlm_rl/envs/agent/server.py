@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
+from functools import cache
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ def serving(submit: Submit, max_mb: float) -> Iterator[tuple[str, str]]:
     """Gives one episode's base URL and its key, which is valid only there and only within the block."""
     name, key = secrets.token_hex(8), f"sk-{secrets.token_hex(24)}"
     with _lock:
+        _watch_forks()
         _servers[:] = _servers or [_Server()]
         _episodes[name] = _Episode(key, submit, max_mb, {})
         url = f"http://127.0.0.1:{_servers[0].port}/episodes/{name}/v1"
@@ -96,7 +98,9 @@ def _forget_in_fork() -> None:
     _lock = Lock()
 
 
-os.register_at_fork(after_in_child=_forget_in_fork)
+@cache
+def _watch_forks() -> None:
+    os.register_at_fork(after_in_child=_forget_in_fork)
 
 
 async def _complete(http: Request) -> Response:
