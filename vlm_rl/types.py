@@ -15,7 +15,7 @@ Metrics = dict[str, float]
 DRAWING = "_drawing"  # the key of `info` whose boxes and points the report draws on the first image
 UNSCORED = "_unscored"  # the key of `info` that lists the reward parts which gave the reply no score
 OUTAGE = "_outage"  # the key of `info` that says what was out of reach. An episode that ends with one fails
-ANSWER = "_returned_answer"  # the key of `info` whose text the reward parts score, in place of the last reply
+RETURNED_ANSWER = "_returned_answer"  # the key of `info` whose text is scored in place of the last reply
 # With a tool's name, keys of `info` that count its calls which returned, and those which failed through its own fault.
 TOOL_SUCCESSES, TOOL_FAULTS = "tool_successes/", "tool_faults/"
 
@@ -101,7 +101,7 @@ def with_messages(old: Observation, messages: Iterable[Message]) -> Observation:
     return tuple(messages)
 
 
-def news_in(messages: Observation) -> Observation:
+def new_messages(messages: Observation) -> Observation:
     """Of a whole context, what follows the instructions and the last reply. Any other observation is all new."""
     if not isinstance(messages, WholeContext):
         return messages
@@ -229,7 +229,7 @@ class Transition(NamedTuple):
 
 
 def answer_in(info: Mapping[str, Any], reply: Reply) -> Reply:
-    return replace(reply, text=info[ANSWER]) if ANSWER in info else reply
+    return replace(reply, text=info[RETURNED_ANSWER]) if RETURNED_ANSWER in info else reply
 
 
 # What models see: tokens and images.

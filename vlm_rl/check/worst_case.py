@@ -25,7 +25,7 @@ from vlm_rl.types import (
     Stage,
     Task,
     Transition,
-    news_in,
+    new_messages,
     text_of,
     visuals_in,
 )
@@ -56,7 +56,7 @@ class LongestEpisodes(BaseEnv):
                 if done:
                     break
                 repeats.refuse(text, [*later[-2:], as_observation(observation)])
-                later.append(news_in(as_observation(observation)))  # as if an agent kept all of its history
+                later.append(new_messages(as_observation(observation)))  # as if an agent kept all of its history
         opening = tuple(as_observation(opening))
         if is_guess and later and not task.row.images and not visuals_in(later[0]):
             # A game shows no new frame after an empty reply, which is no action. It would after a real one.

@@ -15,7 +15,7 @@ from vlm_rl.envs.model_aware import ModelAwareEnv
 from vlm_rl.envs.rewards import RewardsConfig
 from vlm_rl.errors import UserError
 from vlm_rl.types import (
-    ANSWER,
+    RETURNED_ANSWER,
     UNSCORED,
     Group,
     Metrics,
@@ -100,7 +100,7 @@ class OpenEpisode(BaseEnv):
             if not self.rewards.has_weight:
                 fix = "return a number, or add +env.rewards.NAME._target_=FILE.py:FUNCTION"
                 raise UserError(f"an episode ended with the answer {reward!r:.60}, and no reward scores it: {fix}")
-            reward, info = 0.0, {**(info or {}), ANSWER: reward}
+            reward, info = 0.0, {**(info or {}), RETURNED_ANSWER: reward}
         if done and reward is not None:
             parts, details = self.rewards(answer_in(info or {}, reply), state)
             # The env's own reward stands, even if no part gives a score.

@@ -28,11 +28,19 @@ class _Limits(NamedTuple):
     episodes: SharedSemaphore  # of an `EpisodeEnv`, that are open
 
 
+class _Reservation(NamedTuple):
+    """One episode's share of the places that its group has asked for."""
+
+    batch: object
+    semaphore: SharedSemaphore
+    granted: Future[None]
+    places: int
+
+
 class EnvPool:
     def __init__(self, envs: Mapping[str, BaseEnv]) -> None:
         self._envs, self._limits = envs, dict[tuple[str, int], _Limits]()
-        # Each with its batch, its semaphore, its group's request to that, and its own share of the request.
-        self._open: dict[OpenEpisode, tuple[object, SharedSemaphore, Future[None], int]] = {}
+        self._open: dict[OpenEpisode, _Reservation] = {}
         self._lock, self.is_closed = Lock(), False
 
     def runner(self, name: str, env: BaseEnv | None = None) -> EnvRunner:
@@ -49,9 +57,9 @@ class EnvPool:
         with self._lock:
             if self.is_closed:
                 raise RuntimeError("the rollout was closed")
-            objects = 2 if task.images_from else 1  # the image control also runs the other row's episode
-            granted = limits.episodes.request(count * objects)
-            self._open |= dict.fromkeys(episodes, (batch, limits.episodes, granted, objects))
+            places = 2 if task.images_from else 1  # the image control also runs the other row's episode
+            granted = limits.episodes.request(count * places)
+            self._open |= dict.fromkeys(episodes, _Reservation(batch, limits.episodes, granted, places))
         await until_done(granted)
         granted.result()
         runners = [self.runner(task.env, episode) for episode in episodes]
@@ -62,17 +70,17 @@ class EnvPool:
         if isinstance(episode := runner.env, OpenEpisode):
             await until_done(in_background(episode.close)) if runner.overlap else episode.close()
             with self._lock:
-                if entry := self._open.pop(episode, None):
-                    entry[1].release(entry[3])
+                if held := self._open.pop(episode, None):
+                    held.semaphore.release(held.places)
 
     def close_batch(self, batch: object) -> None:
         """It needs no event loop, which Ctrl-C may have left in any state. None stands for every batch."""
         with self._lock:
-            left = {one: self._open.pop(one) for one, (own, *_) in list(self._open.items()) if batch in (own, None)}
-        opened = {one: (semaphore, own) for one, (_, semaphore, granted, own) in left.items() if not granted.cancel()}
+            left = {one: self._open.pop(one) for one, held in list(self._open.items()) if batch in (held.batch, None)}
+        opened = {one: held for one, held in left.items() if not held.granted.cancel()}
         close_all(episode.close for episode in opened)
-        for semaphore, own in opened.values():
-            semaphore.release(own)
+        for held in opened.values():
+            held.semaphore.release(held.places)
 
     def close(self) -> None:
         self.is_closed = True

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.settings import SamplingSettings
-from vlm_rl.types import Message, Observation, Prompt, WholeContext, news_in, text_of
+from vlm_rl.types import Message, Observation, Prompt, WholeContext, new_messages, text_of
 from vlm_rl.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class AgentTurns:
 
     def text_to_log(self, messages: WholeContext) -> str:
         """What follows the last reply, and any earlier message that is new, such as a summary."""
-        news = news_in(messages)
+        news = new_messages(messages)
         earlier = messages[: len(messages) - len(news)]
         changed = [one for one in earlier if not one.token_ids and _wording(one) not in self._logged]
         self._logged.update(map(_wording, messages))
