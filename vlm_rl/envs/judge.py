@@ -1,7 +1,5 @@
 """A reward from a model behind an OpenAI-compatible chat endpoint."""
 
-import base64
-import io
 import json
 import os
 import re
@@ -16,6 +14,7 @@ from vlm_rl.envs.answers import without_unfinished_thinking
 from vlm_rl.envs.options import require_number, require_text
 from vlm_rl.errors import UserError
 from vlm_rl.types import Reply, Task
+from vlm_rl.utils.data_urls import data_url
 from vlm_rl.utils.http import http_client, is_transient
 
 _RUBRIC = "Judge how correct and complete the reply is, given the images, the prompt and any reference."
@@ -103,7 +102,7 @@ class Judge:
         prompt = "\n".join(part for message in task.row.messages for part in message.content if isinstance(part, str))
         case = {"prompt": prompt, "reference": task.row.ground_truth, "reply": without_unfinished_thinking(reply.text)}
         content = [
-            *({"type": "image_url", "image_url": {"url": _data_url(image)}} for image in task.row.images),
+            *({"type": "image_url", "image_url": {"url": _small_jpeg(image)}} for image in task.row.images),
             {"type": "text", "text": json.dumps(case, ensure_ascii=False, default=str)},
         ]
         messages = [{"role": "system", "content": f"{self._rubric}\n{_PROTOCOL}"}, {"role": "user", "content": content}]
@@ -147,9 +146,7 @@ def _read_score(verdict: str) -> float:
     return float(match[1]) / 10
 
 
-def _data_url(image: Image) -> str:
+def _small_jpeg(image: Image) -> str:
     image = image.convert("RGB")  # a copy
     image.thumbnail((_MAX_IMAGE_SIDE, _MAX_IMAGE_SIDE))
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=92)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return data_url(image, "JPEG", quality=92)

@@ -1,8 +1,6 @@
 """Images as the data URLs that requests carry."""
 
-import base64
 import hashlib
-from io import BytesIO
 from typing import Any
 
 from PIL import Image, ImageOps
@@ -10,16 +8,14 @@ from PIL import Image, ImageOps
 from vlm_rl.envs.agent.errors import ApiError
 from vlm_rl.envs.base import as_observation
 from vlm_rl.types import images_in
+from vlm_rl.utils.data_urls import FORMATS, data_url, open_base64
 
 MAX_NEW_PIXELS = 100_000_000  # in the images that one request adds
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
 def image_part(image: Image.Image) -> dict[str, Any]:
     """Return the image as a part of a message's content, for a program to send."""
-    image.save(file := BytesIO(), "PNG", compress_level=1)
-    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "image_url", "image_url": {"url": data_url(image, "PNG", compress_level=1)}}
 
 
 class ImageReader:
@@ -38,7 +34,7 @@ class ImageReader:
 
     def _decoded(self, data: str) -> Image.Image:
         try:
-            image = Image.open(BytesIO(base64.b64decode(data)), formats=_FORMATS)
+            image = open_base64(data)
             self._pixels += image.width * image.height
             if self._pixels > MAX_NEW_PIXELS:
                 raise Image.DecompressionBombError
@@ -46,7 +42,7 @@ class ImageReader:
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
             raise _refusal(f"the new images have more than {MAX_NEW_PIXELS:,} pixels: scale them down") from None
         except Exception:  # decoders raise many kinds
-            raise _refusal(f"an image is damaged, or its format is not one of {', '.join(_FORMATS)}") from None
+            raise _refusal(f"an image is damaged, or its format is not one of {', '.join(FORMATS)}") from None
 
 
 def _refusal(message: str) -> ApiError:

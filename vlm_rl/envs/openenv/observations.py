@@ -1,16 +1,16 @@
 """An OpenEnv observation, which is a JSON object, as text and images."""
 
-import base64
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from io import BytesIO
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 from PIL import Image
+
+from vlm_rl.utils.data_urls import open_base64
 
 # A data URL, or the way that a PNG, JPEG, GIF or WebP file begins in base64.
 _ENCODED = re.compile(r"data:image/[\w.+-]+;base64,|(?=iVBORw0KGgo|/9j/[\w+/]{60}|R0lGOD[dl]h|UklGR.{6}XRUJQ)")
@@ -48,8 +48,7 @@ def _items(name: str, holder: Mapping[str, Any]) -> Iterator[tuple[str, str | Im
 def _without_images(value: Any, images: list[Image.Image]) -> Any:
     """Moves the images in a JSON value to `images`."""
     if isinstance(value, str) and (start := _ENCODED.match(value)):
-        file = BytesIO(base64.b64decode(value[start.end() :]))
-        images.append(Image.open(file, formats=("PNG", "JPEG", "GIF", "WEBP")))
+        images.append(open_base64(value[start.end() :]))
         return None
     if image := _from_pixels(value):
         images.append(image)

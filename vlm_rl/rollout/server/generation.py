@@ -1,7 +1,5 @@
 """Sends generation requests to any kind of server, and checks its responses."""
 
-import base64
-import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,6 +16,7 @@ from vlm_rl.rollout.server.client import Refused, ServerClient, ServerError
 from vlm_rl.rollout.stops import StopStrings
 from vlm_rl.settings import SamplingSettings
 from vlm_rl.types import Prompt
+from vlm_rl.utils.data_urls import data_url
 from vlm_rl.utils.seeds import derive_seed
 
 OTHER_WEIGHTS = "its weights are not the ones that this run sent"
@@ -108,8 +107,7 @@ class ServerGeneration(ABC):
         notes = PngImagePlugin.PngInfo()
         notes.add_text("tower", self._tower_version)
         picture.info.clear()  # the server would act on a transparent colour
-        picture.save(file := io.BytesIO(), "PNG", compress_level=1, pnginfo=notes)
-        return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        return data_url(picture, "PNG", compress_level=1, pnginfo=notes)
 
     def _is_whole(self, sample: SampleRequest, reply: Completion, stops: StopStrings) -> bool:
         if not (token_ids := reply.token_ids):
