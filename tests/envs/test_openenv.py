@@ -67,6 +67,11 @@ def test_fields_choose_what_is_shown_and_what_is_said(url):
     assert episode.failed and "unlucky" in episode.info["error"]
 
 
+def test_a_demonstration_may_be_json_text_as_in_a_csv_file(url):
+    task = Task(Row(0, ask("Play."), extra_info={"replies": '["Hello.", "Bye."]'}), "openenv")
+    assert env_at(f"{url}/say").demonstrate(task) == ["Hello.", "Bye."]
+
+
 def test_an_mcp_servers_tools_are_listed_and_called(url):
     with for_episode(env_at(f"{url}/tools")) as env:
         state, opening = reset_env(env, TASK)

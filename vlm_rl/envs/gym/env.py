@@ -10,8 +10,8 @@ from PIL import Image
 
 from vlm_rl.envs.base import with_instruction
 from vlm_rl.envs.episode import EpisodeEnv
+from vlm_rl.envs.extra_info import seed_of
 from vlm_rl.envs.gym.actions import actions_of
-from vlm_rl.envs.gym.drawn import seed_of
 from vlm_rl.envs.options import require_number, require_text
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.types import Message, Reply, Task

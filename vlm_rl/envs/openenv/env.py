@@ -6,7 +6,7 @@ from typing import Any
 
 from vlm_rl.envs.base import with_instruction
 from vlm_rl.envs.episode import EpisodeEnv
-from vlm_rl.envs.gym.drawn import seed_of
+from vlm_rl.envs.extra_info import replies_of, seed_of
 from vlm_rl.envs.openenv.actions import Actions
 from vlm_rl.envs.openenv.observations import parts_of
 from vlm_rl.envs.openenv.session import InvalidAction, Session, schemas_of
@@ -80,7 +80,6 @@ class OpenEnvEnv(EpisodeEnv):
             self._session.close()
 
     def demonstrate(self, task: Task) -> Sequence[str]:
-        replies = task.row.extra_info.get("replies")
-        if not isinstance(replies, list | tuple) or not replies or not all(isinstance(one, str) for one in replies):
+        if not (replies := replies_of(task)):
             raise BadRow("env=openenv has no replies to imitate: list each turn's reply in extra_info.replies")
         return replies

@@ -1,4 +1,3 @@
-import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from vlm_rl.envs.extra_info import replies_of
 from vlm_rl.envs.options import require_number
 from vlm_rl.envs.rewards import RewardsConfig
 from vlm_rl.envs.tools.calls import call_texts, read_call
@@ -13,7 +13,7 @@ from vlm_rl.envs.tools.faults import is_outage, is_tools_fault
 from vlm_rl.envs.tools.results import ResultWriter, Unshowable
 from vlm_rl.envs.tools.tool import Tool
 from vlm_rl.envs.vqa import VqaEnv
-from vlm_rl.errors import BadRow, UserError
+from vlm_rl.errors import UserError
 from vlm_rl.types import OUTAGE, TOOL_FAULTS, TOOL_SUCCESSES, TOOLS, Message, Observation, Reply, Row, Task, Transition
 from vlm_rl.utils.targets import describe_error, load_target
 from vlm_rl.utils.user_calls import Call
@@ -76,15 +76,7 @@ class ToolsEnv(VqaEnv):
             super().check(row)
 
     def demonstrate(self, task: Task) -> Sequence[str]:
-        if not (replies := task.row.extra_info.get("replies")):
-            return super().demonstrate(task)
-        try:
-            replies = json.loads(replies) if isinstance(replies, str) else replies
-        except ValueError:
-            replies = None
-        if not isinstance(replies, list | tuple) or not all(isinstance(text, str) for text in replies):
-            raise BadRow("extra_info.replies is no list of texts: give each turn's reply, the answer last")
-        return replies
+        return replies_of(task) or super().demonstrate(task)
 
     def _info(self, state: ToolsState) -> dict[str, Any]:
         keys = (kind + name for name in self.tools for kind in (TOOL_SUCCESSES, TOOL_FAULTS))
