@@ -4,6 +4,7 @@ import base64
 import json
 import logging
 import multiprocessing
+import os
 import socket
 import subprocess
 import sys
@@ -204,6 +205,31 @@ def test_each_request_has_its_own_stop_strings_and_length(play, family, caplog, 
     assert [(one.stop_reason, one.info["truncated_replies"]) for one in episodes] == [("done", 0), ("done", 1)]
     assert len(episodes[0].reply_token_ids) < 40
     assert [caplog.text.count(one) for one in ("temperature=0.2", "max_tokens=999", "top_p=")] == [1, 1, 0]
+
+
+def test_the_runs_system_prompt_joins_the_programs_own(play):
+    pytest.importorskip("trl")
+
+    def instructs(endpoint):
+        return all(create(endpoint, [{"role": "system", "content": "Click."}, *HELLO]) for _ in range(2))
+
+    episodes, engine = play(instructs, family=THINKS, system_prompt="Be brief.")
+    assert_succeeded(episodes)
+    assert all("Be brief.\n\nClick." in engine.family.chat.decode(one.token_ids) for one in engine.contexts)
+
+
+def test_a_request_does_not_go_through_the_machines_proxy(play, monkeypatch):
+    def asks(endpoint):
+        with openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key, max_retries=0) as client:
+            return bool(client.chat.completions.create(model="", messages=HELLO))
+
+    with socket.socket() as proxy:  # our own port, on which nothing listens
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "intranet")
+        monkeypatch.setenv("NO_PROXY", "intranet")
+        assert_succeeded(play(asks)[0])
+    assert os.environ["no_proxy"] == "intranet,127.0.0.1"
 
 
 def test_programs_that_block_run_at_once_and_are_sampled_together(play):

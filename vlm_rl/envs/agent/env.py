@@ -14,12 +14,12 @@ from vlm_rl.envs.agent.history import History
 from vlm_rl.envs.agent.program import RunningProgram
 from vlm_rl.envs.agent.request import ChatRequest
 from vlm_rl.envs.agent.response import MODEL, answer_to, completion
-from vlm_rl.envs.agent.server import serving
+from vlm_rl.envs.agent.server import bypass_proxy, serving
 from vlm_rl.envs.base import with_system_prompt
 from vlm_rl.envs.episode import EpisodeEnv
 from vlm_rl.envs.options import require_number
 from vlm_rl.errors import BadRow, UserError
-from vlm_rl.types import Observation, Reply, Task
+from vlm_rl.types import Message, Observation, Reply, Task, text_of, with_messages
 from vlm_rl.utils.targets import load_target
 from vlm_rl.utils.user_calls import awaited
 
@@ -55,6 +55,7 @@ class AgentEnv(EpisodeEnv):
         if program is None:
             raise UserError("env=agent needs a program: set env.program=FILE.py:FUNCTION, which takes task, endpoint")
         require_number("env.max_request_mb", max_request_mb, at_least=0.001)
+        bypass_proxy()  # before the program's file is loaded, which may make a client
         self._program = _function(program, "env.program", "task", "endpoint")
         self._expert = _function(expert, "env.expert", "task") if expert else None
         self._max_mb, self._system_prompt = max_request_mb, ""
@@ -110,7 +111,7 @@ class AgentEnv(EpisodeEnv):
         return replies
 
     def _submit(self, request: ChatRequest) -> Future[dict[str, Any]]:
-        context = with_system_prompt(self._history.context_of(request), self._system_prompt)
+        context = _with_system_text(self._history.context_of(request), self._system_prompt)
         with self._changed:
             if self._is_closed:
                 raise ApiError(_ENDED, code="episode_ended")
@@ -140,6 +141,14 @@ def _function(target: str, key: str, *arguments: str) -> Callable[..., Any]:
     except TypeError as error:
         raise UserError(f"{key}={target} cannot be called with ({', '.join(arguments)}): {error}") from None
     return function
+
+
+def _with_system_text(context: Observation, text: str) -> Observation:
+    """It joins the program's own system message, since some chat templates refuse a second one."""
+    first, *rest = context
+    if first.role != "system" or text in text_of((first,)):
+        return with_system_prompt(context, text)
+    return with_messages(context, (Message("system", (f"{text}\n\n", *first.content)), *rest))
 
 
 def _read_outcome(outcome: Any) -> tuple[float | str, dict[str, Any]]:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import cache
 from threading import Lock
 from typing import Any, NamedTuple
+from urllib.request import getproxies
 
 import uvicorn
 from starlette.applications import Starlette
@@ -24,6 +25,8 @@ from vlm_rl.envs.agent.request import ChatRequest, read_request
 from vlm_rl.envs.agent.response import MODEL, events
 from vlm_rl.utils.background import in_background
 from vlm_rl.utils.event_loop import until_done
+
+_HOST = "127.0.0.1"
 
 Submit = Callable[[ChatRequest], Future[dict[str, Any]]]  # gives the request's completion
 
@@ -48,7 +51,7 @@ def serving(submit: Submit, max_mb: float) -> Iterator[tuple[str, str]]:
         _watch_forks()
         _servers[:] = _servers or [_Server()]
         _episodes[name] = _Episode(key, submit, max_mb, {})
-        url = f"http://127.0.0.1:{_servers[0].port}/episodes/{name}/v1"
+        url = f"http://{_HOST}:{_servers[0].port}/episodes/{name}/v1"
     try:
         yield url, key
     finally:
@@ -56,6 +59,14 @@ def serving(submit: Submit, max_mb: float) -> Iterator[tuple[str, str]]:
             del _episodes[name]
             if not _episodes:
                 _servers.pop().stop()
+
+
+def bypass_proxy() -> None:
+    """Where a proxy is set, as on many clusters, a program's client would send it the key and the images."""
+    proxies = getproxies()
+    exempt = proxies.get("no", "").replace(",", " ").split()
+    if proxies.keys() & {"http", "all"} and not {_HOST, "*"}.intersection(exempt):
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join([*exempt, _HOST])
 
 
 class _Server(uvicorn.Server):
@@ -69,7 +80,7 @@ class _Server(uvicorn.Server):
         # Clients close their idle connections first. Otherwise a request could meet one that is being closed.
         times: dict[str, Any] = {"timeout_keep_alive": 3600, "timeout_graceful_shutdown": 5}
         super().__init__(uvicorn.Config(app, lifespan="off", ws="none", **quiet, **times))
-        self.socket = socket.create_server(("127.0.0.1", 0), backlog=self.config.backlog)
+        self.socket = socket.create_server((_HOST, 0), backlog=self.config.backlog)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each response waits 40 ms
         self.port = self.socket.getsockname()[1]
         self._stopping, self._closed = Future[None](), Future[None]()
