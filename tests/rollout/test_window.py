@@ -1,6 +1,7 @@
 """`sampling.keep_images`: a turn's context holds the opening's images and the latest few others."""
 
 import json
+import logging
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +20,7 @@ from vlm_rl.backends.fsdp import FsdpBackend
 from vlm_rl.backends.fsdp.sharding import whole
 from vlm_rl.check.worst_case import longest_episode
 from vlm_rl.config import compose
+from vlm_rl.envs.history import RepeatedHistory
 from vlm_rl.errors import UserError
 from vlm_rl.eval import evaluate
 from vlm_rl.job.build import build_engine
@@ -220,6 +222,18 @@ def test_an_observation_that_repeats_the_history_is_refused(tiny, observation, i
                 run()
         else:
             run()
+
+
+@pytest.mark.parametrize(
+    ("text", "warnings"),
+    [(lambda turn: "Go." + " You: left. A wall." * turn, 1), (lambda turn: f"You: left. Room {turn}.", 0)],
+)
+def test_a_history_in_plain_text_gets_one_warning(text, warnings, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vlm_rl"), "propagate", True)
+    history, shown = RepeatedHistory(), [ask(noise(8, 8, turn), text(turn)) for turn in range(1, 6)]
+    for end in range(1, 6):
+        history.refuse("left", shown[:end][-3:])
+    assert caplog.text.count("repeat the text of the one before") == warnings
 
 
 class OwnImage(Screens):
