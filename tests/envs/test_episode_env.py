@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -25,6 +26,7 @@ from tests.reference import Reference
 from vlm_rl.algorithms.views import View
 from vlm_rl.envs import BaseEnv, EpisodeEnv
 from vlm_rl.envs.mutation import refuse_changed_state
+from vlm_rl.envs.per_episode import for_episode
 from vlm_rl.errors import UserError
 from vlm_rl.job.build import build_engine
 from vlm_rl.job.tasks import build_envs
@@ -32,7 +34,7 @@ from vlm_rl.models.policy import Bundle
 from vlm_rl.rollout.groups import Rollout
 from vlm_rl.settings import SamplingSettings, Settings
 from vlm_rl.testing import try_env
-from vlm_rl.types import Row, Task
+from vlm_rl.types import Reply, Row, Task, images_in
 
 HERE = "tests.envs.test_episode_env"
 MOST_LETTERS_END_A_TURN = f"sampling.stop=[{','.join('abcdefghijklmopqrstuvwxzABCDEFGHIJKLMOPQRSTUVWXZ')}]"
@@ -355,3 +357,23 @@ def test_a_trial_takes_its_class():
     assert max(len(one.turns) for group in try_env(Counting).groups for one in group.episodes) == 3
     with pytest.raises(UserError, match="changed the state"):
         try_env(Stepping)
+
+
+class ShowsLater(EpisodeEnv):
+    """Its image comes at the turn that its seed names."""
+
+    def reset(self, task):
+        self.seed, self.turn = task.seed, -1
+        return self.step(None)[0]
+
+    def step(self, reply):
+        self.turn += 1
+        return noise(8, 8, self.seed) if self.turn >= self.seed else "Wait.", 0.0, False, {}
+
+
+def test_the_image_control_never_shows_an_episode_its_own_image():
+    [env], task = build_envs({"_target_": f"{HERE}.ShowsLater"})[0].values(), Task(Row(0, ()), "custom")
+    with for_episode(env) as episode:
+        state, opening = episode.reset(replace(task, images_from=replace(task, seed=1)))
+        later = episode.step(state, Reply("")).observation
+    assert images_in(opening)[0].getcolors() == [(64, (128, 128, 128))] and images_in(later) == (noise(8, 8, 1),)

@@ -104,7 +104,7 @@ class ChatRequest(BaseModel):
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """What it asks of sampling, beyond `max_tokens` and `stop`."""
+        """What it asks of sampling, beyond `max_tokens` and `stop`. Libraries send "required" by default."""
         extra = (self.model_extra or {}).items()
         asked = {key: value for key, value in extra if key in _SAMPLING and value not in (None, _SAMPLING[key])}
         return asked | ({"tool_choice": "required"} if self.tool_choice == "required" else {})
