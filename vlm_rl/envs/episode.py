@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from vlm_rl.envs.base import label_as_reply
 from vlm_rl.envs.model_aware import Viewer
 from vlm_rl.types import Group, Metrics, Reply, Row, Task
+from vlm_rl.utils.targets import load_target
 
 
 class EpisodeEnv:
@@ -22,6 +23,7 @@ class EpisodeEnv:
     is_checked_by_reset: ClassVar[bool] = True
     shows_row: ClassVar[bool] = True
     viewer: Viewer | None = None  # set before the constructor runs, once a model is opened
+    _loaded_targets: dict[str, Any]  # by config key; also set before the constructor, and shared by all episodes
 
     def reset(self, task: Task) -> Any:
         """The first observation. A group's episodes get the same task, and share their prompt if they open alike."""
@@ -47,3 +49,10 @@ class EpisodeEnv:
     @classmethod
     def summarize(cls, groups: Sequence[Group]) -> Metrics:
         return {}
+
+    def _load_once(self, target: str, key: str) -> Any:
+        """For the constructor. A file that is edited during a run must not change its later episodes."""
+        loaded = vars(self).setdefault("_loaded_targets", {})
+        if key not in loaded:
+            loaded[key] = load_target(target, key)
+        return loaded[key]

@@ -29,9 +29,14 @@ class HostedEnv:
     """Simulators, browsers and databases often insist on one thread."""
 
     def __init__(
-        self, kind: type[EpisodeEnv], options: Mapping[str, Any], call_timeout: float | None, viewer: Viewer | None
+        self,
+        kind: type[EpisodeEnv],
+        options: Mapping[str, Any],
+        call_timeout: float | None,
+        viewer: Viewer | None,
+        loaded_targets: dict[str, Any],
     ) -> None:
-        self._kind, self._options, self._viewer = kind, options, viewer
+        self._kind, self._options, self._viewer, self._loaded_targets = kind, options, viewer, loaded_targets
         self._seconds = min(call_timeout or CLOSE_SECONDS, CLOSE_SECONDS)
         self._object: EpisodeEnv | None = None
         self._thread: CallThread | None = None
@@ -46,7 +51,7 @@ class HostedEnv:
         def run() -> Any:
             if self._object is None:
                 self._object = self._kind.__new__(self._kind)  # kept, to close what a failed constructor opened
-                self._object.viewer = self._viewer
+                self._object.viewer, self._object._loaded_targets = self._viewer, self._loaded_targets
                 try:
                     self._object.__init__(**self._options)  # type: ignore[misc]
                 finally:

@@ -39,7 +39,7 @@ class PerEpisode(ModelAwareEnv):
         super().__init__(rewards)
         if kind.step is EpisodeEnv.step and not self.rewards.has_weight:
             raise UserError(f"{kind.__name__} has no reward: define step, or add +env.rewards.NAME._target_=FILE:NAME")
-        self.kind, self.options = kind, options
+        self.kind, self.options, self._loaded_targets = kind, options, dict[str, Any]()
         self.concurrency, self.call_timeout = kind.concurrency, kind.call_timeout
         self.costly, self.ends_at_turn_limit = kind.costly or self.rewards.costly, kind.ends_at_turn_limit
         self.is_checked_by_reset, self.shows_row = kind.is_checked_by_reset, kind.shows_row
@@ -67,7 +67,7 @@ class PerEpisode(ModelAwareEnv):
         return self.kind.summarize(groups)
 
     def host(self) -> HostedEnv:
-        return HostedEnv(self.kind, self.options, self.call_timeout, self.viewer)
+        return HostedEnv(self.kind, self.options, self.call_timeout, self.viewer, self._loaded_targets)
 
     def _once(self, method: str | None, *arguments: Any) -> Any:
         with closing(self.host()) as hosted:

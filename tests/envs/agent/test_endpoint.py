@@ -348,3 +348,12 @@ def test_a_request_that_times_out_and_is_sent_again_is_one_turn(play, monkeypatc
 
     [episode], _ = play(impatient)
     assert len(episode.turns) == 1 and episode.reward == 1
+
+
+def test_a_program_that_is_edited_during_a_run_stays_as_it_was(tmp_path):
+    (file := tmp_path / "own.py").write_text("def run(task, endpoint): ...\ndef expert(task): return ['old']\n")
+    envs, _ = build_envs(
+        {"_target_": "vlm_rl.envs.agent.AgentEnv", "program": f"{file}:run", "expert": f"{file}:expert"}
+    )
+    file.write_text("def half_written(")
+    assert envs["agent"].demonstrate(Task(Row(0, ()), "agent")) == ["old"]

@@ -20,7 +20,6 @@ from vlm_rl.envs.episode import EpisodeEnv
 from vlm_rl.envs.options import require_number
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.types import Message, Observation, Reply, Task, text_of, with_messages
-from vlm_rl.utils.targets import load_target
 from vlm_rl.utils.user_calls import awaited
 
 _SECONDS_TO_END = 10.0  # for a program whose request is refused because its episode was cut off
@@ -56,8 +55,8 @@ class AgentEnv(EpisodeEnv):
             raise UserError("env=agent needs a program: set env.program=FILE.py:FUNCTION, which takes task, endpoint")
         require_number("env.max_request_mb", max_request_mb, at_least=0.001)
         bypass_proxy()  # before the program's file is loaded, which may make a client
-        self._program = _function(program, "env.program", "task", "endpoint")
-        self._expert = _function(expert, "env.expert", "task") if expert else None
+        self._program = self._function(program, "env.program", "task", "endpoint")
+        self._expert = self._function(expert, "env.expert", "task") if expert else None
         self._max_mb, self._system_prompt = max_request_mb, ""
 
     def reset(self, task: Task) -> Observation:
@@ -110,6 +109,14 @@ class AgentEnv(EpisodeEnv):
             raise BadRow(f"env.expert returned {replies!r:.100}: return a list with a text for each request")
         return replies
 
+    def _function(self, target: str, key: str, *arguments: str) -> Callable[..., Any]:
+        function = self._load_once(target, key)
+        try:
+            inspect.signature(function).bind(*arguments)
+        except TypeError as error:
+            raise UserError(f"{key}={target} cannot be called with ({', '.join(arguments)}): {error}") from None
+        return function
+
     def _submit(self, request: ChatRequest) -> Future[dict[str, Any]]:
         context = _with_system_text(self._history.context_of(request), self._system_prompt)
         with self._changed:
@@ -132,15 +139,6 @@ class AgentEnv(EpisodeEnv):
             if self._is_closed:
                 raise RuntimeError("the episode is closed")
             return None if outcome.done() else self._waiting[0].context
-
-
-def _function(target: str, key: str, *arguments: str) -> Callable[..., Any]:
-    function = load_target(target, key)
-    try:
-        inspect.signature(function).bind(*arguments)
-    except TypeError as error:
-        raise UserError(f"{key}={target} cannot be called with ({', '.join(arguments)}): {error}") from None
-    return function
 
 
 def _with_system_text(context: Observation, text: str) -> Observation:

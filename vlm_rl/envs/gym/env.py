@@ -1,6 +1,6 @@
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from threading import Lock
 from typing import Any
 
@@ -15,7 +15,6 @@ from vlm_rl.envs.gym.actions import actions_of
 from vlm_rl.envs.options import require_number, require_text
 from vlm_rl.errors import BadRow, UserError
 from vlm_rl.types import Message, Reply, Task
-from vlm_rl.utils.targets import load_target
 
 _MAX_DEMONSTRATION_TURNS = 1000
 _RANDOM_MOVES = 500
@@ -44,11 +43,14 @@ class GymEnv(EpisodeEnv):
         require_text("env.instruction", instruction)
         if invalid_reward is not None:
             require_number("env.invalid_reward", invalid_reward)
-        self._game = id, options or {}
+        for variable, value in _HEADLESS.items():
+            os.environ.setdefault(variable, value)
+        build = self._load_once(id, "env.id") if isinstance(id, str) and ".py:" in id else None
+        self._game = id, options or {}, build
         self._env = _make(*self._game)
         self._actions = actions_of(self._env, actions)
         self._instruction = f"{instruction} {self._actions.instruction}".strip()
-        self._invalid_reward, self._expert = invalid_reward, expert and load_target(expert, "env.expert")
+        self._invalid_reward, self._expert = invalid_reward, expert and self._load_once(expert, "env.expert")
         self._logged: dict[str, float] = {"invalid_actions": 0}
 
     def reset(self, task: Task) -> Any:
@@ -98,14 +100,12 @@ class GymEnv(EpisodeEnv):
             return Image.fromarray(np.array(self._env.render(), dtype=np.uint8))
 
 
-def _make(name: str | None, options: Mapping[str, Any]) -> gymnasium.Env[Any, Any]:
+def _make(name: str | None, options: Mapping[str, Any], build: Callable[..., Any] | None) -> gymnasium.Env[Any, Any]:
     if not isinstance(name, str):
         raise UserError("env=gym needs a game: set env.id to a Gymnasium id, such as FrozenLake-v1 or vlm_rl/Doors-v0")
-    for variable, value in _HEADLESS.items():
-        os.environ.setdefault(variable, value)
     try:
-        if ".py:" in name:
-            env = load_target(name, "env.id")(render_mode="rgb_array", **options)
+        if build:
+            env = build(render_mode="rgb_array", **options)
         else:
             env = gymnasium.make(name, render_mode="rgb_array", **options)
     except gymnasium.error.Error as error:
@@ -116,11 +116,11 @@ def _make(name: str | None, options: Mapping[str, Any]) -> gymnasium.Env[Any, An
     return env
 
 
-def _worst_reward(name: str | None, options: Mapping[str, Any]) -> float:
+def _worst_reward(name: str | None, options: Mapping[str, Any], build: Callable[..., Any] | None) -> float:
     """Return the lowest reward of a random policy, at most 0. A game does not declare its range of rewards."""
     with _measuring:
         if (key := repr((name, options))) not in _worst_rewards:
-            env, worst = _make(name, options), 0.0
+            env, worst = _make(name, options, build), 0.0
             try:
                 env.reset(seed=0)
                 env.action_space.seed(0)
