@@ -116,7 +116,8 @@ def test_a_table_of_logits_learns_the_rewarded_reply_given_only_what_is_needed(n
             made = make_batch(subject, groups, old, score_all(groups, torch.zeros(2, 3)) if needs.reference else None)
         first_pass = None
         for _, batch in mini_batches(subject, made, seed=step):
-            scored = [score(episode, logits) for episode in batch.episodes]
+            if not (scored := [score(episode, logits) for episode in batch.episodes]):
+                continue  # every group is tied
             if batch.targets.old_logprobs is None:
                 first_pass = torch.cat([own.logprobs.detach() for own in scored]) if first_pass is None else first_pass
                 batch = Batch(batch.bundles, replace(batch.targets, old_logprobs=first_pass))
