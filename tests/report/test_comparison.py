@@ -3,8 +3,8 @@ import pytest
 from tests.report.folders import data_of, html_of, write_lines, write_run, write_sweep_file, write_warm_started
 from vlm_rl.report import refresh, write_report
 from vlm_rl.report.comparison import comparison_of
-from vlm_rl.report.costs import seconds_by_step
 from vlm_rl.report.runs import Run
+from vlm_rl.tracking.history import training_seconds
 
 
 def compared(*folders, sweeps=()):
@@ -53,7 +53,8 @@ def test_training_time_leaves_out_evaluations_and_pauses(tmp_path):
     ends = {0: 1000, 1: 1110, 2: 1200}
     evaluations = [{"step": step, "name": "model", "time/unix": end, "results": {}} for step, end in ends.items()]
     write_lines(folder / "evaluations.jsonl", evaluations)
-    assert seconds_by_step(Run.read(folder)) == {0: 0, 1: 10, 2: 20, 3: 30}
+    assert Run.read(folder).seconds_by_step == {0: 0, 1: 10, 2: 20, 3: 30}
+    assert training_seconds(folder, 2) == 20  # what trainer.max_minutes counts on resuming
 
 
 def test_a_warm_start_is_never_credited_to_the_algorithm(tmp_path):

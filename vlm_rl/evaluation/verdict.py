@@ -9,6 +9,7 @@ from vlm_rl.tracking.files import Record
 from vlm_rl.tracking.symptoms import COLLAPSE_SHARE
 
 REGRESSIONS_SHOWN = 8
+NO_RL_STEP = "These results follow no RL step, so any gain comes from supervised training."
 
 _Finding = tuple[str, str, str]  # check, level, text
 
@@ -68,7 +69,7 @@ def _rl_gain(results: Record, warm_start: Record | None) -> Iterator[_Finding]:
     if not results.get("supervised_steps"):
         return
     if not (steps := results["rl_steps"]):
-        yield "rl_gain", "info", "The run has taken no RL step, so any gain comes from supervised training."
+        yield "rl_gain", "info", NO_RL_STEP
     elif not warm_start or not (gaps := results["differences"].get("warm_start")):
         yield "rl_gain", "info", "The warm start was not evaluated on these rows, so what RL added is not known."
     else:

@@ -12,8 +12,8 @@ import yaml
 
 from vlm_rl.errors import UserError
 from vlm_rl.models.trained import ModelSource, as_of_step, run_and_step
-from vlm_rl.report.costs import as_duration, seconds_by_step
-from vlm_rl.report.results import Score, gain, score, verdict_of
+from vlm_rl.report.costs import as_duration
+from vlm_rl.report.results import Score, gain, on_set, score, verdict_of
 from vlm_rl.report.runs import MODELS, SUPERVISED, Run, read_object
 from vlm_rl.tracking.files import Record
 from vlm_rl.tracking.provenance import read_provenance
@@ -83,7 +83,7 @@ def _training(at_step: Run, run: Run, step: int, provenance: Record) -> Iterator
     supervised, name = min(at_step.supervised_steps, step), settings.get("algorithm.name")
     phases = [_steps(supervised, "supervised")] * (supervised > 0)
     phases += [f"{_steps(step - supervised, 'RL')} with {_code(name)}"] * (at_step.method != SUPERVISED)
-    seconds = seconds_by_step(at_step).get(step)
+    seconds = at_step.seconds_by_step.get(step)
     text = f"The model is step {step:,} of its run, which has {run.steps:,}. It took {', and then '.join(phases)}"
     text += f", in {as_duration(seconds)} of training." if seconds else "."
     if (start := provenance.get("model", {})).get("path") and (run.folder / "starting_weights").is_dir():
@@ -121,7 +121,7 @@ def _results(at_step: Run, run: Run, step: int) -> Iterator[str]:
         "over the evaluated rows. They come from one seed, so they do not show how much another run would differ."
     )
     for name in ["", *model.get("val_sets", {})]:
-        own = {side: one.get("val_sets", {}).get(name, {}) if name else one for side, one in results.items()}
+        own = on_set(results, name)
         metrics = [key for key in ("reward", "accuracy") if own["model"].get(key) is not None]
         rows = {titles[side]: [score(own[side], key) for key in metrics] for side in MODELS if own.get(side)}
         controls = {

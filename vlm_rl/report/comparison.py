@@ -7,11 +7,11 @@ from pathlib import Path
 from urllib.parse import quote
 
 from vlm_rl.errors import UserError
-from vlm_rl.report.costs import reply_tokens, seconds_by_step
+from vlm_rl.report.costs import mean_seconds, reply_tokens
 from vlm_rl.report.curves import overlaid_curves
 from vlm_rl.report.names import described, shortest_endings, with_method
 from vlm_rl.report.ranking import settings_of, verdict_on
-from vlm_rl.report.results import MAX_TABLES, Score, Table, flags_of, gain, score
+from vlm_rl.report.results import MAX_TABLES, Score, Table, flags_of, gain, on_set, score
 from vlm_rl.report.runs import Run
 from vlm_rl.report.sizes import as_text, clip
 from vlm_rl.report.sweeps import Plan, plan_of
@@ -41,7 +41,7 @@ def comparison_of(folders: Sequence[Path], out: Path, sweeps: Sequence[Path] = (
                 "evaluated_step": run.evaluated_step("model") if run.is_unfinished else None,
                 "settings": {key: clip(differences[key].get(place, "–")) for key in leading},
                 "scores": _scores(run),
-                "seconds": max(seconds_by_step(run).values(), default=None),
+                "seconds": mean_seconds([run]),
                 "tokens": reply_tokens(run),
                 "flags": flags_of(run),
             }
@@ -139,7 +139,7 @@ def _val_set_tables(runs: Sequence[Run], labels: Sequence[str]) -> list[Table]:
     """Return a table for each of `data.val_sets`, which shows whether a run got worse at another task."""
     tables = []
     for name in dict.fromkeys(name for run in runs for name in run.results.get("model", {}).get("val_sets", {})):
-        sets = [{side: own.get("val_sets", {}).get(name, {}) for side, own in run.results.items()} for run in runs]
+        sets = [on_set(run.results, name) for run in runs]
         columns = {
             "Baseline": [score(own.get("baseline")) for own in sets],
             "Reward": [score(own.get("model")) for own in sets],

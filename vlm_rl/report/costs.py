@@ -1,20 +1,14 @@
 """What a run's training cost, in time and in tokens."""
 
+from collections.abc import Sequence
+from statistics import fmean
+
 from vlm_rl.report.runs import Run
 
 
-def seconds_by_step(run: Run) -> dict[int, float]:
-    """Return the training time up to the end of each step, without evaluations. It is empty if no step was timed."""
-    evaluated = {entry["step"]: entry["time/unix"] for entry in run.history if "time/unix" in entry}
-    elapsed, total = {}, 0.0
-    for record in run.metrics:
-        if (seconds := record.get("time/step")) is None:
-            continue
-        # In earlier releases, `time/step` includes the evaluation before the step.
-        if (since := record.get("time/unix", 0) - evaluated.get(record["step"] - 1, 0)) > 0:
-            seconds = min(seconds, since)
-        elapsed[record["step"]] = total = total + seconds
-    return {0: 0.0, **elapsed} if elapsed else {}
+def mean_seconds(runs: Sequence[Run]) -> float | None:
+    """Return the mean training time, or None if no step was timed."""
+    return fmean(max(run.seconds_by_step.values(), default=0) for run in runs) or None
 
 
 def reply_tokens(run: Run) -> int | None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from vlm_rl.report.costs import seconds_by_step
 from vlm_rl.report.results import score
 from vlm_rl.report.runs import Run
 from vlm_rl.report.sizes import clip, spread
@@ -106,7 +105,7 @@ def held_out(run: Run) -> Record:
 
 
 def _held_out_by_time(run: Run) -> Record:
-    curve, seconds = held_out(run), seconds_by_step(run)
+    curve, seconds = held_out(run), run.seconds_by_step
     points = [(seconds[step], reward) for step, reward in zip(curve["x"], curve["y"], strict=True) if step in seconds]
     return {"x": [float(f"{own / 60:.4g}") for own, _ in points], "y": [reward for _, reward in points]}
 

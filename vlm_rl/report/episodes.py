@@ -21,7 +21,6 @@ from vlm_rl.utils.secrets import without_known_secrets
 HELD_OUT_BYTES = 7_000_000  # of text and images together
 BUDGET_BYTES = 3_000_000  # for the other cards
 MAX_STEPS = 42
-MIN_STEPS = 10
 MAX_GROUPS = 8  # per step
 MAX_ROWS = SHOWN_ROWS
 MAX_REPLIES = 16  # per group
@@ -92,9 +91,7 @@ def read_groups(
 def _sampled_steps(run: Run) -> list[int]:
     steps = [record["step"] for record in run.metrics]
     pictured = [record["step"] for record in run.metrics if record.get("episodes/thumbnails")]
-    # A run that ends long before trainer.total_steps has saved the images of few steps.
-    others = spread(steps, MAX_STEPS - len(pictured)) if len(pictured) < MIN_STEPS else steps[-1:]
-    return spread(sorted({*pictured, *others}), MAX_STEPS)
+    return spread(sorted({*(pictured or steps), *steps[-1:]}), MAX_STEPS)
 
 
 def _choose(path: Path, key: str, count: int, thumbnails: Collection[str]) -> list[int]:

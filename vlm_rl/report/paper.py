@@ -12,7 +12,7 @@ from vlm_rl.report.comparison import chosen_keys, differing_settings, read_or_ex
 from vlm_rl.report.curves import COMPARED
 from vlm_rl.report.names import shortest_endings
 from vlm_rl.report.pooled_results import GAINS, STAGES, Seeds
-from vlm_rl.report.ranking import SETS_THE_TASK, has_final_reward, label_of, seed_groups
+from vlm_rl.report.ranking import has_final_reward, label_of, seed_groups, task_warning
 from vlm_rl.report.results import Score, flags_of
 from vlm_rl.report.runs import Run, jobs_in
 from vlm_rl.tracking.files import Record
@@ -69,8 +69,8 @@ def _settings_in(jobs: Sequence[Path], has_curves: bool) -> list[Seeds]:
             log.warning(f"Run {names[place]} is {run.status}.")
         elif flags := [flag["text"] for flag in flags_of(run) if flag["level"] == "bad"]:
             log.warning(f"Run {names[place]}: {' '.join(flags)}")
-    if key := next((key for key in differences if key.startswith(SETS_THE_TASK)), None):
-        log.warning(f"The runs differ in {key}, so their rewards may not compare.")
+    if warning := task_warning(differences):
+        log.warning(warning)
     if any(len(own) == 1 and not runs[own[0]].is_evaluation for own in groups):
         log.warning("With one seed, an interval covers the choice of validation rows, but not the luck of training.")
 

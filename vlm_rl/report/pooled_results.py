@@ -9,10 +9,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from vlm_rl.evaluation.rows import ROW_COLUMNS, mean_rewards
-from vlm_rl.report.costs import seconds_by_step
+from vlm_rl.report.costs import mean_seconds
 from vlm_rl.report.curves import thinned
 from vlm_rl.report.pooling import Pool, over_seeds
-from vlm_rl.report.results import Score, gain, score
+from vlm_rl.report.results import Score, gain, on_set, score
 from vlm_rl.report.runs import Run, reading
 from vlm_rl.tracking.episodes import read_step, step_file
 from vlm_rl.tracking.files import Record
@@ -42,10 +42,10 @@ class Seeds:
 
     @property
     def minutes(self) -> float | None:
-        return fmean(max(seconds_by_step(run).values(), default=0) for run in self.runs) / 60 or None
+        return (seconds := mean_seconds(self.runs)) and seconds / 60
 
     def results(self, name: str, val_set: str = MAIN_SET) -> list[Record]:
-        return [_of_set(run.results.get(name, {}), val_set) for run in self.runs]
+        return [on_set(run.results, val_set).get(name, {}) for run in self.runs]
 
     def result(self, name: str, metric: str, val_set: str = MAIN_SET) -> Score:
         """Of the latest evaluation of that name."""
@@ -58,8 +58,7 @@ class Seeds:
         return _pooled([score(own, metric) for own in self.results(name, val_set)], files, metric)
 
     def gain(self, over: str, metric: str, val_set: str = MAIN_SET) -> Score:
-        sets = ({name: _of_set(own, val_set) for name, own in run.results.items()} for run in self.runs)
-        return _pooled([gain(results, metric, over) for results in sets], (), metric)
+        return _pooled([gain(on_set(run.results, val_set), metric, over) for run in self.runs], (), metric)
 
     def validation_curve(self, metric: str) -> list[Point]:
         """If a time limit ended the seeds at different steps, their last evaluations lie at the mean of those."""
@@ -82,10 +81,6 @@ class Seeds:
         curves = [dict(zip(*thinned(run.metrics, metric, span).values(), strict=True)) for run in self.runs]
         steps = [step for step in curves[0] if all(step in own for own in curves)]
         return [Point(step, over_seeds([own[step] for own in curves])) for step in steps]
-
-
-def _of_set(results: Record, val_set: str) -> Record:
-    return results.get("val_sets", {}).get(val_set, {}) if val_set else results
 
 
 def _pooled(scores: Sequence[Score], files: Sequence[Path], metric: str) -> Score:

@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from statistics import fmean
 from typing import NamedTuple
 
-from vlm_rl.report.costs import as_duration, seconds_by_step
+from vlm_rl.report.costs import as_duration, mean_seconds
 from vlm_rl.report.names import Differences, described, with_method
 from vlm_rl.report.pooling import Pool, shared_rows
 from vlm_rl.report.results import Score, flags_of, score
@@ -38,7 +37,7 @@ def settings_of(
         return label_of(own, names, differences, named_by)
 
     def seconds(own: Sequence[int]) -> float | None:
-        return fmean(max(seconds_by_step(runs[place]).values(), default=0) for place in own) or None
+        return mean_seconds([runs[place] for place in own])
 
     return [
         Setting(label(own), own, pool, pool.score(), pool.minus(pools[0][1]) if rank else Score(), seconds(own))
@@ -66,6 +65,11 @@ def label_of(own: Sequence[int], names: Sequence[str], differences: Differences,
     values = described(own[0], [key for key in named_by if key != "seed"], differences)
     name = f"run {names[own[0]]}" + f" and {len(own) - 1} more" * (len(own) > 1)
     return values or with_method(name, own[0], differences)
+
+
+def task_warning(differences: Differences) -> str | None:
+    key = next((key for key in differences if key.startswith(SETS_THE_TASK)), None)
+    return key and f"The runs differ in {key}, so their rewards may not compare."
 
 
 def verdict_on(
@@ -98,7 +102,7 @@ def _winner(settings: Sequence[Setting], runs: Sequence[Run], differences: Diffe
     if close:
         names = "; ".join(one.label for one in close[:3]) + f"; and {len(close) - 3} more" * (len(close) > 3)
         return "warning", f"No winner: {best.label} is within noise of {names}."
-    if any(key.startswith(SETS_THE_TASK) for key in differences):
+    if task_warning(differences):
         return "warning", f"No winner: {best.label} scores more, but on another task."
     if any(len(one.places) == 1 and not runs[one.places[0]].is_evaluation for one in settings):
         ahead = f"{best.label} is ahead by more than the choice of rows explains"
@@ -108,8 +112,8 @@ def _winner(settings: Sequence[Setting], runs: Sequence[Run], differences: Diffe
 
 def _doubts(settings: Sequence[Setting], runs: Sequence[Run], differences: Differences) -> Iterator[tuple[str, str]]:
     """Yield the reasons why the settings may not compare."""
-    if key := next((key for key in differences if key.startswith(SETS_THE_TASK)), None):
-        yield "warning", f"The runs differ in {key}, so their rewards may not compare."
+    if warning := task_warning(differences):
+        yield "warning", warning
     pools = [one.pool for one in settings]
     shared, most = len(shared_rows(pools)), max(len(rows) for pool in pools for rows in pool.rows)
     if shared < most:

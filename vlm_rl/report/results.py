@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from vlm_rl.evaluation.verdict import NO_RL_STEP
 from vlm_rl.report.runs import MODELS, Run
 from vlm_rl.tracking.files import Record
 
@@ -35,6 +36,11 @@ class Table(NamedTuple):
 def score(results: Record | None, key: str = "reward") -> Score:
     results = results or {}
     return Score(results.get(key), (results.get("intervals") or {}).get(key))
+
+
+def on_set(results: Record, val_set: str) -> Record:
+    """Return every evaluation's results on one of `data.val_sets`, or on `data.val` if there is no name."""
+    return {name: own.get("val_sets", {}).get(val_set, {}) if val_set else own for name, own in results.items()}
 
 
 def paired_test(results: Record, key: str, over: str) -> Record:
@@ -82,8 +88,7 @@ def _credit(run: Run) -> list[Record]:
     if not (step and supervised) or any(sentence.get("check") == "rl_gain" for sentence in stored):
         return []
     if step <= supervised:
-        text = f"These results come from {step:,} supervised steps and no RL step."
-        return [{"check": "rl_gain", "level": "info", "text": text}]
+        return [{"check": "rl_gain", "level": "info", "text": NO_RL_STEP}]
     if "warm_start" in run.results:
         return []
     text = f"The run took {supervised:,} supervised steps and then {step - supervised:,} RL steps."

@@ -12,9 +12,10 @@ import yaml
 from vlm_rl.errors import UserError
 from vlm_rl.evaluation.rows import ROW_COLUMNS
 from vlm_rl.models.trained import checkpoints_in
+from vlm_rl.tracking.console import run_headings
 from vlm_rl.tracking.episodes import read_step, step_file
 from vlm_rl.tracking.files import Record, read_records
-from vlm_rl.tracking.history import comparable, scoring_id
+from vlm_rl.tracking.history import comparable, scoring_id, seconds_by_step
 from vlm_rl.tracking.provenance import read_provenance
 from vlm_rl.utils.disk import is_locked
 from vlm_rl.utils.nested import leaves
@@ -91,6 +92,10 @@ class Run:
         return self.metrics[-1]["step"] if self.metrics else 0
 
     @property
+    def seconds_by_step(self) -> dict[int, float]:
+        return seconds_by_step(self.metrics, self.history)
+
+    @property
     def supervised_steps(self) -> int:
         """How many of the steps so far were supervised. They come first."""
         if self.settings.get("algorithm.name") == "sft":
@@ -128,15 +133,10 @@ class Run:
     @property
     def titles(self) -> dict[str, str]:
         """What the page calls each of `MODELS`."""
-        if self.is_evaluation:
-            before, after = "Baseline", "Model"
-        elif "warm_start" in self.results:
-            before, after = "Untrained", "RL"
-        elif 0 < self.evaluated_step("model") <= self.supervised_steps:
-            before, after = "Untrained", "Supervised"
-        else:
-            before, after = "Before", "After"
-        return {"baseline": before, "warm_start": "Warm start", "model": after}
+        has_rl = "warm_start" in self.results
+        own = run_headings(has_rl or 0 < self.evaluated_step("model") <= self.supervised_steps, has_rl)
+        titles = {name: name.replace("_", " ") for name in MODELS} | ({} if self.is_evaluation else own)
+        return {name: title[0].upper() + title[1:] for name, title in titles.items()}
 
     def evaluated_step(self, name: str) -> int:
         return max((entry["step"] for entry in self.history if entry["name"] == name), default=0)

@@ -79,12 +79,11 @@ class Progress:
         self._bar.close()
 
 
-def run_headings(results: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
-    """The columns of a training run's table. With a warm start, each says which training it follows."""
-    model = results.get("model", {})
-    if not model.get("supervised_steps"):
+def run_headings(has_supervised: bool, has_rl: bool) -> dict[str, str]:
+    """The names of a training run's evaluations. With a warm start, each says which training it follows."""
+    if not has_supervised:
         return {"baseline": "before", "model": "after"}
-    if not model["rl_steps"]:
+    if not has_rl:
         return {"baseline": "untrained", "model": "supervised"}
     return {"baseline": "untrained", "warm_start": "warm start", "model": "after RL"}
 

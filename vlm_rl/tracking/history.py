@@ -1,4 +1,4 @@
-"""Which of a run's evaluations compare with each other: those made under its present scoring record."""
+"""What a run's logs tell: its training time, and which evaluations compare, being of its present scoring record."""
 
 import hashlib
 import json
@@ -25,8 +25,23 @@ def score_of(results: Record) -> float | None:
 
 def training_seconds(folder: Path, last_step: int) -> float:
     """The time that the run's steps took, up to that one, over all the jobs that it was resumed in."""
-    records = read_records(folder / "metrics.jsonl")
-    return sum(record.get("time/step") or 0 for record in records if record["step"] <= last_step)
+    metrics = [record for record in read_records(folder / "metrics.jsonl") if record["step"] <= last_step]
+    return max(seconds_by_step(metrics, read_records(folder / "evaluations.jsonl")).values(), default=0.0)
+
+
+def seconds_by_step(metrics: Sequence[Record], evaluations: Sequence[Record]) -> dict[int, float]:
+    """The training time up to the end of each step, without evaluations. It is empty if no step was timed."""
+    evaluated = {entry["step"]: entry["time/unix"] for entry in evaluations if "time/unix" in entry}
+    elapsed, total = {}, 0.0
+    for record in metrics:
+        if (seconds := record.get("time/step")) is None:
+            continue
+        # In earlier releases, which counted no tokens, `time/step` includes the evaluation before the step.
+        since = record.get("time/unix", 0) - evaluated.get(record["step"] - 1, 0)
+        if "episodes/tokens" not in record and since > 0:
+            seconds = min(seconds, since)
+        elapsed[record["step"]] = total = total + seconds
+    return {0: 0.0, **elapsed} if elapsed else {}
 
 
 def comparable(history: Sequence[Record], scoring: str | None) -> list[Record]:

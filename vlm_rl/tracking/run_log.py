@@ -193,7 +193,10 @@ class RunLog(Log):
         }
         write_json(self.folder / "summary.json", summary)
         if results:
-            print(results_table(results, run_headings(results)))
+            model = results.get("model", {})
+            print(
+                results_table(results, run_headings(bool(model.get("supervised_steps")), bool(model.get("rl_steps"))))
+            )
         reward = "" if summary["final_reward"] is None else f", final training reward {summary['final_reward']:.3f}"
         minutes = f"{self.training_seconds / 60:.1f} minutes of training"
         print(f"{summary['total_steps']} steps, {summary['total_episodes']} episodes, {minutes}{reward}")
