@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 
 from tests.tracking.made_up import episode, group, rollouts
-from vlm_rl.settings import Settings, TrackingSettings
+from vlm_rl.settings import Settings, TrackingSettings, TrainerSettings
 from vlm_rl.tracking import RunLog, run_log
 from vlm_rl.tracking.files import read_records
 
@@ -59,6 +59,13 @@ def test_thumbnails_are_of_whole_steps_spread_over_the_run(tmp_path, monkeypatch
     kept = {path.stem for path in (tmp_path / "thumbnails").iterdir()}
     assert steps == [1, 4, 8, 11] and kept == {row["image_digests"][0] for row in rows if row["step"] in steps}
     assert refreshed == [False] * 5 + [True]
+
+
+def test_a_run_that_a_time_limit_ends_early_has_thumbnails_of_many_steps(tmp_path):
+    settings = Settings(trainer=TrainerSettings(max_minutes=1))
+    with RunLog(tmp_path, 100_000, 0, settings=settings) as log:
+        steps = list(filter(log.episode_log.has_thumbnails, range(1, 1001)))
+    assert steps[:10] == list(range(1, 11)) and steps[-1] > 800 and len(steps) < 60
 
 
 def test_logging_reads_nothing_of_the_past(tmp_path, monkeypatch):

@@ -27,5 +27,6 @@ class EpisodeLog:
             write_thumbnails(self.run, thumbnails_of(by_slot.values()))
 
     def has_thumbnails(self, step: int) -> bool:
-        interval = min(self.thumbnail_interval, step // 10 + 1) if self.may_end_early else self.thumbnail_interval
+        doubling = 1 << (step // 10).bit_length()  # five steps each time that the run's length doubles
+        interval = min(self.thumbnail_interval, doubling) if self.may_end_early else self.thumbnail_interval
         return step in (1, self.total_steps) or step % interval == 0
