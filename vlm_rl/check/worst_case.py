@@ -14,6 +14,7 @@ from vlm_rl.envs.history import RepeatedHistory
 from vlm_rl.envs.per_episode import for_episode
 from vlm_rl.envs.stepping import FailedReset, reset_env
 from vlm_rl.errors import BadRow
+from vlm_rl.job.build import rows_that_fill_a_rank
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.settings import Settings, VideoSettings
 from vlm_rl.types import (
@@ -186,10 +187,9 @@ def _assumed(settings: Settings, family: ModelFamily) -> EpisodeSize:
 
 
 def evaluation_rows(settings: Settings, ranks: int, on_gpu: bool) -> int:
-    """The rows of one rank's evaluation batch. On a GPU it has as many replies as a training step."""
-    rows: float = settings.trainer.groups_per_batch
-    rows = rows * settings.algorithm.group_size / settings.eval.samples_per_row if on_gpu else rows
-    return math.ceil((rows if settings.eval.num_episodes < 0 else min(rows, settings.eval.num_episodes)) / ranks)
+    """The rows of one rank's evaluation batch."""
+    rows = rows_that_fill_a_rank(settings, ranks, on_gpu)
+    return rows if settings.eval.num_episodes < 0 else min(rows, math.ceil(settings.eval.num_episodes / ranks))
 
 
 def _tokens(images: Sequence[PromptImage]) -> int:

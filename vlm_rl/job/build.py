@@ -246,7 +246,9 @@ def build_trainer(
         tasks.find_training_rows(sets, train, sampler.first_rows(_most_rows_sampled(settings)))
         if loader.checkpoint:
             leave_out_rows_of(Path(origin_of(loader.checkpoint)), sets, settings, tasks)
-        evaluator = build_evaluator(tasks, val, loader, _rows_that_fill_a_rank(settings, loader.device))
+        evaluator = build_evaluator(
+            tasks, val, loader, rows_that_fill_a_rank(settings, world_size(), loader.device.type == "cuda")
+        )
     backend = build_backend(loader, settings, algorithm.needs)
     sampler.prepare_rows_with(backend.policy.preprocess_images)
     with shared_errors():
@@ -297,10 +299,10 @@ def _most_rows_sampled(settings: Settings) -> int:
     return max(math.ceil(rows / accepted), ALWAYS_COMPARED)
 
 
-def _rows_that_fill_a_rank(settings: Settings, device: torch.device) -> int:
-    """As many as it has in a training step; on a GPU, as many replies."""
-    rows = settings.trainer.groups_per_batch / world_size()
-    replies_each = settings.algorithm.group_size / settings.eval.samples_per_row if device.type == "cuda" else 1
+def rows_that_fill_a_rank(settings: Settings, ranks: int, on_gpu: bool) -> int:
+    """For evaluation: as many as it has in a training step; on a GPU, as many replies."""
+    rows = settings.trainer.groups_per_batch / ranks
+    replies_each = settings.algorithm.group_size / settings.eval.samples_per_row if on_gpu else 1
     return math.ceil(rows * replies_each)
 
 

@@ -67,12 +67,15 @@ def routes_in(config: Mapping[str, Any]) -> list[Route]:
 
 
 def without_rewards(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    if isinstance(config.get("mix"), Mapping):
-        members = {
-            name: without_rewards(one) if isinstance(one, Mapping) else one for name, one in config["mix"].items()
-        }
-        return {**config, "mix": members}
-    return {**config, "rewards": {}} if "rewards" in config else config
+    return _for_each_env(lambda one: {**one, "rewards": {}} if "rewards" in one else one, config)
+
+
+def _for_each_env(
+    change: Callable[[Mapping[str, Any]], Mapping[str, Any]], config: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    if not isinstance(mix := config.get("mix"), Mapping):
+        return change(config)
+    return {**config, "mix": {name: change(one) if isinstance(one, Mapping) else one for name, one in mix.items()}}
 
 
 def _short_name(env: BaseEnv) -> str:
@@ -81,9 +84,6 @@ def _short_name(env: BaseEnv) -> str:
 
 def _unpaid(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """An env that has no reward part gets one of 0."""
-    if isinstance(config.get("mix"), Mapping):
-        members = {name: _unpaid(one) if isinstance(one, Mapping) else one for name, one in config["mix"].items()}
-        return {**config, "mix": members}
     parts = config.get("rewards", {} if config.get("_target_") == "vlm_rl.envs.BaseEnv" else None)
     if not isinstance(parts, Mapping) or any(parts.values()):
         return config
@@ -181,7 +181,7 @@ class Tasks:
         self.training_rows: dict[str, list[int]] = {}  # in each validation set, by its key
         config = settings.env if with_rewards else without_rewards(settings.env)
         self.envs, self.routes = build_envs(
-            config if with_rewards and settings.algorithm.reads_rewards else _unpaid(config)
+            config if with_rewards and settings.algorithm.reads_rewards else _for_each_env(_unpaid, config)
         )
         self.needs_prompts = any(env.shows_row for env in self.envs.values())
         self._own_envs: dict[str, BaseEnv] = {}  # those of `eval.envs`
