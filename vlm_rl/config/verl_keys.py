@@ -151,7 +151,11 @@ LACKING: dict[str, tuple[tuple[Any, ...], str]] = {
     r"model\.lora\.rank": ((0,), "this LoRA names Megatron's modules: use actor_rollout_ref.model.lora_rank"),
     r"model\.mtp\.enable": ((False,), "multi-token prediction is not trained here"),
     r"reward\.reward_model\.enable": ((False, None), "a reward model is a reward function or a judge here"),
-    r"distillation\.enabled": ((False,), "distillation has another loss here (algorithm=distill)"),
+    r"distillation\.enabled": (
+        (False,),
+        "our distillation does not clamp a token's KL as verl's does. For the nearest loss, set this to False, and run "
+        "the recipe with algorithm=distill algorithm.teacher=MODEL algorithm.teacher_top_k=0 algorithm.teacher_gamma=0",
+    ),
     r"algorithm\.use_pf_ppo": ((False,), "samples are not reweighted here"),
     r"algorithm\.kl_ctrl\.type": (("fixed",), "the KL coefficient is fixed here"),
     r"algorithm\.rollout_correction\.(rollout_rs|bypass_mode|rollout_is_batch_normalize)": (
