@@ -98,12 +98,13 @@ def _write(loader: "ModelLoader", adapter: bool, source: ModelSource, folder: Pa
 
 def _write_record(checkpoint: Path, loader: "ModelLoader", adapter: bool, folder: Path) -> bool:
     """The model card, and how the model is asked. Returns whether that takes any of the user's code."""
-    from vlm_rl.config.prompting import code_folder, prompting_of
+    from vlm_rl.config.prompting import code_folder, is_game, prompting_of
     from vlm_rl.report.card import model_card
     from vlm_rl.tracking.user_code import FOLDER
 
     prompting = prompting_of(checkpoint)
-    card = model_card(checkpoint, loader.source, adapter, bool(prompting))
+    env = prompting.values["env"] if prompting else {}
+    card = model_card(checkpoint, loader.source, adapter, bool(prompting), is_game(env))
     (folder / "README.md").write_text(card, "utf-8", "replace")
     if not prompting:
         return False

@@ -17,22 +17,25 @@ import pytest
 from openpyxl import load_workbook
 
 import vlm_rl
+from tests.envs.agent.programs import client_of
 from tests.helpers import noise, read_metrics, without_times
 from vlm_rl import main
 from vlm_rl.config import compose
 from vlm_rl.config.prompting import Prompting
 from vlm_rl.data.dataset import Dataset
 from vlm_rl.data.questions import Question, questions_of
+from vlm_rl.envs.agent import image_part
 from vlm_rl.envs.stepping import reset_env, step_env
 from vlm_rl.errors import UserError
 from vlm_rl.export import export
 from vlm_rl.job.launch import launch
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.models.loading import ModelLoader
-from vlm_rl.models.trained import PROMPTING_FILE
+from vlm_rl.models.trained import PROMPTING_FILE, ModelSource
 from vlm_rl.predict import job
 from vlm_rl.predict.asking import Asker
-from vlm_rl.predict.options import Options
+from vlm_rl.predict.options import Options, settings_for
+from vlm_rl.report.card import model_card
 from vlm_rl.rollout.groups import Rollout
 from vlm_rl.settings import DataSettings
 from vlm_rl.tracking.episodes import episode_rows
@@ -227,6 +230,8 @@ def test_a_table_gives_a_row_for_each_of_its_own(home, predict, sampled):
         (["run"], {"source": "mine.csv"}, "no column for image"),
         (["run"], {"sheet": "A"}, "--sheet is for a table"),
         (["run"], {"env": "vqa"}, "--env is for a mix"),
+        (["run", "env=gym"], {}, "makes its own tasks"),
+        (["run", "env=openenv"], {}, "makes its own tasks"),
         (["empty"], {}, "the question is not known"),
     ],
 )
@@ -248,6 +253,38 @@ def test_an_exports_own_env_runs_only_if_it_is_trusted(home, predict):
     with pytest.raises(UserError, match="--trust-code"):
         predict("theirs")
     assert replies(predict("theirs", trust_code=True)) == evaluated(home, 2)
+
+
+def test_an_export_with_a_built_in_env_brings_no_code_by_another_way(home, tmp_path):
+    stored = Prompting.read(home / "exported" / PROMPTING_FILE)
+    target = stored.values["env"]["_target_"]
+    stored.values["env"]["defaults"] = ["_self_", "agent"]
+    stored.values["model"] = {"family": "family.py:Mine"}
+    replace(stored, user_code={target: ["env.py:Mine"]}).write(tmp_path)
+    settings, _ = settings_for(Options(str(tmp_path), home / "photos", Path("out.csv")), [])
+    assert (settings.env["_target_"], settings.model.family) == (target, None)
+
+
+def agent(task, endpoint):
+    content = [*map(image_part, task.row.images), {"type": "text", "text": "Look."}]
+    client_of(endpoint).chat.completions.create(model=endpoint.model, messages=[{"role": "user", "content": content}])
+    return f"{len(task.row.images)} {task.row.extra_info.get('city')}"
+
+
+def test_an_agent_program_answers_for_photos_and_for_a_table_of_its_own_columns(predict, tiny):
+    write_lines("cities.jsonl", [{"city": "Oslo"}, {"city": "Lima"}])
+    job = ["env=agent", f"env.program={__name__}.agent", "algorithm=grpo", f"model.path={tiny('qwen2_vl')}"]
+    job += ["model.device=cpu", "data.train=cities.jsonl", "data.answer_key=''", "eval.num_episodes=0"]
+    job += ["trainer.total_steps=1", "trainer.groups_per_batch=1", "algorithm.group_size=2", "output_dir=agent"]
+    vlm_rl.train([*job, "sampling.max_new_tokens=2"], rewards={"size": lambda reply, task: len(reply.text)})
+    assert replies(predict("agent", source="cities.jsonl")) == ["0 Oslo", "0 Lima"]
+    assert replies(predict("agent", source="photos/1.png", out="one.csv")) == ["1 None"]
+
+
+def test_an_agent_is_not_given_an_empty_question_in_place_of_the_rows_own(home):
+    settings = compose(["env=agent", f"env.program={__name__}.agent", "data.train=null"])
+    with pytest.raises(UserError, match="ask different questions"):
+        Asker(settings, Options("model", home / "photos", Path("out.csv")), Prompting({}, {"": Question()}))
 
 
 @pytest.mark.parametrize(
@@ -336,6 +373,12 @@ def test_the_card_has_its_own_steps_results_and_no_secret(home, tmp_path):
     export(run / "checkpoints/step_2", tmp_path / "unevaluated", adapter=True)
     card = (tmp_path / "unevaluated/README.md").read_text()
     assert "was not evaluated" in card and rewards[3] not in card and "library_name: peft" in card
+    assert "4 bits" not in card and "vlm_rl.predict" in card
+
+    quantized = ModelSource("org/base", quantization="nf4")
+    assert "Load the base in the same way" in model_card(tmp_path, quantized, True, True, False)
+    card = model_card(tmp_path, quantized, False, True, is_game=True)
+    assert "Do not quantize them again" in card and "vlm_rl.predict" not in card
 
 
 def test_the_cards_command_repeats_the_run_from_its_moved_folder(home, monkeypatch):

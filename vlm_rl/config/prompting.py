@@ -24,6 +24,7 @@ from vlm_rl.utils.secrets import without_known_secrets, without_secrets
 FORMAT_VERSION = 1
 ONLY_ENV = ""  # the key of `questions`, unless the env is a mix
 
+_SECTIONS = ("data", "env", "sampling", "curriculum")
 _NOT_OF_THE_PROMPT = ("train", "val", "val_sets", "shuffle", "balance_by", "check_rows", "on_bad_row")
 
 
@@ -39,7 +40,7 @@ class Prompting:
         if os.path.isfile(path := os.path.expanduser(data["prompt_template"] or "")):
             data["prompt_template"] = Path(path).read_text("utf-8-sig").strip()
         env = {key: value for key, value in without_rewards(values["env"]).items() if key != "default_data"}
-        own = {"data": data, "env": env, "sampling": values["sampling"], "curriculum": values["curriculum"]}
+        own = {name: values[name] for name in _SECTIONS} | {"data": data, "env": env}
         named = {name if "mix" in env else ONLY_ENV: question for name, question in questions.items()}
         return cls(without_secrets(own), named, kept_for(env, kept))
 
@@ -48,7 +49,12 @@ class Prompting:
         fields = read_versioned_json(path, FORMAT_VERSION)
         try:
             questions = {name: Question(**one) for name, one in fields["questions"].items()}
-            return cls(fields["values"], questions, fields["user_code"])
+            # The file may come from anyone. Other sections, and Hydra's `defaults`, could name code to run.
+            values = {
+                name: {key: value for key, value in fields["values"][name].items() if key != "defaults"}
+                for name in _SECTIONS
+            }
+            return cls(values, questions, fields["user_code"])
         except (KeyError, TypeError, AttributeError):
             raise UserError(f"{path} is damaged: restore it, or export the model again") from None
 
@@ -61,6 +67,11 @@ class Prompting:
         run, _ = run_and_step(model)
         directory = read_provenance(run).get("directory") if run else None
         return with_kept_files(self.values, self.user_code, code_folder(model), directory)
+
+
+def is_game(env: Mapping[str, Any]) -> bool:
+    """Whether that env makes its task from a seed, so that it has nothing to ask about a new image."""
+    return str(env.get("_target_")).startswith(("vlm_rl.envs.gym.", "vlm_rl.envs.miniwob.", "vlm_rl.envs.openenv."))
 
 
 def write_prompting(settings: Settings, tasks: Tasks, train: Dataset, kept: KeptFiles, run: Path) -> None:

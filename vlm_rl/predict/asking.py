@@ -53,9 +53,9 @@ class Asker:
             self.question = replace(self.question, text="")
         trained = {"image": data.image_key, "video": data.video_key, "question": known and known.column}
         names = {field: name for field, name in trained.items() if name}
-        self.inputs = open_inputs(options, names, self.question.text is None)
+        self.inputs = open_inputs(options, names, self.question.text is None, env.shows_row)
         self._check_question(known, prompting, env)
-        self._layout = self._layout_of(template)
+        self._layout = self._layout_of(template, env.shows_row)
         stages = settings.curriculum.stages
         self.stage = Stage(len(stages) - 1, stages[-1].name or "last", stages[-1].params) if stages else Stage()
 
@@ -89,7 +89,8 @@ class Asker:
 
     def _check_question(self, known: Question | None, prompting: Prompting | None, env: BaseEnv) -> None:
         model, inputs = self._options.model, self.inputs
-        if self.question.text is None and not (self._options.prompt or inputs.has_questions) and env.shows_row:
+        is_asked = env.shows_row or known  # an agent's program may read the rows' questions
+        if self.question.text is None and is_asked and not (self._options.prompt or inputs.has_questions):
             if known:
                 reason = f"the training rows of {model} ask different questions"
             elif prompting:
@@ -100,7 +101,7 @@ class Asker:
                 f'the question is not known, because {reason}: add --prompt "What is this?", '
                 "or give --source a table with the columns image and question"
             )
-        if self.question.text is None and not env.shows_row:
+        if self.question.text is None and not is_asked:
             self.question = replace(self.question, text="")
         has_system = inputs.has_system or self._settings.data.system_prompt is not None
         if self.question.before is None and not (has_system or inputs.has_conversations):
@@ -109,9 +110,11 @@ class Asker:
                 "data.system_prompt=TEXT, or data.system_prompt='' for none, or give a table with a column system"
             )
 
-    def _layout_of(self, template: PromptTemplate | None) -> Layout:
+    def _layout_of(self, template: PromptTemplate | None, shows_row: bool) -> Layout:
         question, inputs = self.question, self.inputs
-        own = [question.column, "images", *["videos"] * inputs.has_videos]
+        # As in training, an agent's row needs no prompt.
+        has_prompt = any((shows_row, template, self._options.prompt, inputs.has_questions, question.text))
+        own = [*[question.column] * has_prompt, "images", *["videos"] * inputs.has_videos]
         names = [*own, *(name for name in inputs.other_columns if name not in (*own, "videos"))]
         if template and "extra_info" not in names and (missing := sorted(template.variables - {"content", *names})):
             raise UserError(
@@ -124,13 +127,14 @@ class Asker:
         data = self._settings.data
         data = replace(
             data,
-            prompt_key=question.column,
+            prompt_key=question.column * has_prompt,
             image_key="images",
             video_key="videos" * inputs.has_videos,
             answer_key="",
             ignore_columns=[name for name in (*data.ignore_columns, *hidden) if name not in own],
         )
-        return Layout(names, dict.fromkeys(names), data, template, str(self._options.source), {}, lambda _: ())
+        where = str(self._options.source)
+        return Layout(names, dict.fromkeys(names), data, template, where, {}, lambda _: (), has_prompt)
 
 
 def _references(found: Any) -> Any:

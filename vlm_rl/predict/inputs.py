@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vlm_rl.data.conversations import is_conversation, text_in
@@ -68,14 +69,16 @@ class Folder:
 class Table:
     """`trained` has the training data's names for the fields. It is read once here, so that a fault shows early."""
 
-    def __init__(self, options: Options, trained: Mapping[str, str], needs_question: bool) -> None:
+    def __init__(self, options: Options, trained: Mapping[str, str], needs_question: bool, shows_row: bool) -> None:
         self._options, self._finder = options, ImageFinder(Source(options.source), options.images)
         self._columns = unlabelled_columns(dict(options.column or ()), trained, needs_question)
+        if not shows_row:  # an agent's program may read any columns
+            self._columns = replace(self._columns, needed=())
         table = self._read()
         self._found = found = self._columns.locate(table.header, table.name)
         if options.prompt and "question" in dict(options.column or ()):
             raise UserError("--prompt and --column question=... both give the question: leave one out")
-        if not found.keys() & {"image", "video"} and (options.prompt or not needs_question):
+        if shows_row and not found.keys() & {"image", "video"} and (options.prompt or not needs_question):
             raise UserError(f"{table.name} has no column of images: name it with --column image=NAME")
         self._header = [str(name).strip() if name else "" for name in table.header]
         asked = found.pop("question", []) if options.prompt else []
@@ -93,7 +96,7 @@ class Table:
         if not self._count:
             raise UserError(f"{table.name} has no rows below its header: add some")
         read = ", ".join(f"{field}={self._header[place]}" for field in found for place in found[field])
-        self.description = f"{self._count:,} rows of {table.name}, reading {read}"
+        self.description = f"{self._count:,} rows of {table.name}, reading {read or 'all columns'}"
         self.description += "".join(f"; --prompt is asked in place of {self._header[place]}" for place in asked)
 
     def __len__(self) -> int:
@@ -134,10 +137,10 @@ class Table:
         )
 
 
-def open_inputs(options: Options, trained: Mapping[str, str], needs_question: bool) -> Folder | Table:
+def open_inputs(options: Options, trained: Mapping[str, str], needs_question: bool, shows_row: bool) -> Folder | Table:
     source = Source(options.source)
     is_folder = not source.file or source.file.lower().endswith(_VIDEO_SUFFIXES) or _photos(source)
-    return Folder(options) if is_folder else Table(options, trained, needs_question)
+    return Folder(options) if is_folder else Table(options, trained, needs_question, shows_row)
 
 
 def _photos(source: Source) -> list[str]:

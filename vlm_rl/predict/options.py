@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_rl.config import compose
-from vlm_rl.config.prompting import Prompting, prompting_of
+from vlm_rl.config.prompting import Prompting, is_game, prompting_of
 from vlm_rl.errors import UserError, refuse_any
 from vlm_rl.models.trained import EXPORT_FILE, PROMPTING_FILE, find_checkpoint, with_command_line
 from vlm_rl.settings import BackendSettings, EvalSettings, Settings
@@ -69,22 +69,27 @@ def settings_for(options: Options, overrides: Sequence[str]) -> tuple[Settings, 
     prompting = prompting_of(folder) if folder.is_dir() else _published_prompting(options.model, overrides)
     if prompting and "recipe" in keys:
         raise UserError(f"{options.model} is asked as it was in training: leave out +recipe")
-    if prompting and not (checkpoint or options.trust_code or "env" in keys) and _names_code(prompting.values["env"]):
-        raise UserError(
-            f"{options.model} was trained with an env that runs code of its own, which its {PROMPTING_FILE} names: "
-            "if you trust it, add --trust-code. To ask without that env, set env=custom"
-        )
     if not prompting and "recipe" not in keys and (checkpoint or (folder / EXPORT_FILE).is_file()):
         log.warning(
             f"{options.model} does not say how it was asked in training, so no system prompt, template or instruction "
             "is added. Give its run's folder instead, export it again, or add its +recipe."
         )
-    base = None
+    base, is_trusted = None, checkpoint or options.trust_code
     if prompting:
         base = {key: value for key, value in prompting.values.items() if key not in keys}
-        base = replace(prompting, values=base).values_with_code(folder) if "env" in base else base
+        base = replace(prompting, values=base).values_with_code(folder) if is_trusted and "env" in base else base
     plain = ["env=custom"] * (not prompting and "recipe" not in keys and "env" not in keys)
     settings = compose([*plain, f"model.vision_cache_mb={_VISION_CACHE_MB}", *overrides], base=base)
+    if is_game(settings.env.get("mix", {}).get(options.env, settings.env)):
+        raise UserError(
+            f"the env of {options.model} makes its own tasks from seeds, so it cannot ask about your files. To let the "
+            "model play, use vlm_rl.eval. To ask it about images without that env, add env=custom and --prompt"
+        )
+    if base and "env" in base and not is_trusted and _names_code(base["env"]):
+        raise UserError(
+            f"{options.model} was trained with an env that runs code of its own, which its {PROMPTING_FILE} names: "
+            "if you trust it, add --trust-code. To ask without that env, set env=custom"
+        )
     settings.model.path = str(checkpoint or options.model)  # a run's last checkpoint may change while this runs
     settings = with_command_line(settings, [*keys, "model.path"])
     # A recipe's own values for these are meant for training and its evaluation.

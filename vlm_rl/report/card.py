@@ -35,8 +35,8 @@ _SETTINGS = (
 )
 
 
-def model_card(checkpoint: Path, source: ModelSource, is_adapter: bool, knows_prompt: bool) -> str:
-    """`source` has the base model, and the precision of the export."""
+def model_card(checkpoint: Path, source: ModelSource, is_adapter: bool, knows_prompt: bool, is_game: bool) -> str:
+    """`source` has the base model, and the precision of the export. `predict` refuses the env if it `is_game`."""
     is_published = not os.path.isabs(source.base)
     header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "image-text-to-text"}
     header |= {"base_model": source.base} if is_published else {}
@@ -49,6 +49,15 @@ def model_card(checkpoint: Path, source: ModelSource, is_adapter: bool, knows_pr
     lines.append(
         f"This is {kind} the base model {_code(_name(source.base))}{revision}. Its weights are in {source.dtype}."
     )
+    if source.quantization:
+        lines.append(
+            f"It was trained on that base with its decoder quantized to 4 bits ({_code(source.quantization)}). "
+            + (
+                "Load the base in the same way. On the unquantized base, the adapter gives other replies."
+                if is_adapter
+                else "The weights hold those values, dequantized, with the adapter merged. Do not quantize them again."
+            )
+        )
     folder, step = run_and_step(checkpoint)
     try:
         run = Run.read(folder) if folder else None
@@ -63,9 +72,10 @@ def model_card(checkpoint: Path, source: ModelSource, is_adapter: bool, knows_pr
         lines += _repeating(run, step, provenance)
     else:
         lines.append("It was exported without its run's logs, so its data, method and results are not known here.")
-    asked = "It asks the model as in training." if knows_prompt else "Add `--prompt` with the question."
-    lines += ["## Use", f"This command needs the package vlm_rl. {asked}"]
-    lines.append("```\npython -m vlm_rl.predict THIS_FOLDER --source photos --out predictions.csv\n```")
+    if not is_game:
+        asked = "It asks the model as in training." if knows_prompt else "Add `--prompt` with the question."
+        lines += ["## Use", f"This command needs the package vlm_rl. {asked}"]
+        lines.append("```\npython -m vlm_rl.predict THIS_FOLDER --source photos --out predictions.csv\n```")
     return without_known_secrets("\n\n".join(lines) + "\n", run.secrets if run else ())
 
 
