@@ -153,8 +153,8 @@ LACKING: dict[str, tuple[tuple[Any, ...], str]] = {
     r"reward\.reward_model\.enable": ((False, None), "a reward model is a reward function or a judge here"),
     r"distillation\.enabled": (
         (False,),
-        "our distillation does not clamp a token's KL as verl's does. For the nearest loss, set this to False, and run "
-        "the recipe with algorithm=distill algorithm.teacher=MODEL algorithm.teacher_top_k=0 algorithm.teacher_gamma=0",
+        "our distillation does not clamp a token's KL as verl's does. For the nearest loss, write a recipe "
+        "with algorithm=distill algorithm.teacher=MODEL algorithm.teacher_top_k=0 algorithm.teacher_gamma=0",
     ),
     r"algorithm\.use_pf_ppo": ((False,), "samples are not reweighted here"),
     r"algorithm\.kl_ctrl\.type": (("fixed",), "the KL coefficient is fixed here"),
