@@ -158,7 +158,3 @@ def check_server_version(name: str, version: str, where: str) -> None:
     found, needed = (tuple(map(int, re.findall(r"\d+", one)[:3])) for one in (version, oldest))
     if found < needed:
         raise UserError(f"{where} has {title} {version}: upgrade it to {oldest} or later")
-
-
-def check_sglang_version(version: str, where: str) -> None:
-    check_server_version("sglang", version, where)

@@ -12,7 +12,7 @@ from vlm_rl.rollout.sglang.generation import Generation, check_family
 from vlm_rl.rollout.sglang.process import ServerProcess, server_arguments, server_environment
 from vlm_rl.rollout.sglang.server import Server
 from vlm_rl.settings import Settings
-from vlm_rl.settings.rollout import check_sglang_version
+from vlm_rl.settings.rollout import check_server_version
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class SglangEngine(ServerEngine):
 
     def _check_compatible(self, client: Client, where: str, model: ModelSource) -> None:
         info = client.call("server_info") | client.call("model_info")
-        check_sglang_version(info["version"], where)
+        check_server_version("sglang", info["version"], where)
         if self._policy.trains_vision and info["version"] < "1" and not info["mm_preprocess_cache_size_mb"]:
             log.warning(f"{where} may reuse an old tower's features: start it with --mm-preprocess-cache-size-mb 512")
         lora_rank = self._weights.rank
