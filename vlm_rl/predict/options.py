@@ -74,7 +74,8 @@ def settings_for(options: Options, overrides: Sequence[str]) -> tuple[Settings, 
             f"{options.model} does not say how it was asked in training, so no system prompt, template or instruction "
             "is added. Give its run's folder instead, export it again, or add its +recipe."
         )
-    base, is_trusted = None, checkpoint or options.trust_code
+    is_trusted = checkpoint or options.trust_code
+    base = None
     if prompting:
         base = {key: value for key, value in prompting.values.items() if key not in keys}
         base = replace(prompting, values=base).values_with_code(folder) if is_trusted and "env" in base else base
