@@ -49,8 +49,8 @@ class Guards:
                 "explain. The gradient is then for another policy than the one that sampled. Try model.dtype=float32 "
                 "and rollout.cuda_graphs=false to find the cause, or raise trainer.parity_bound to accept it."
             )
-        lag = metrics.get("parity/stale_mean_abs", 0.0)
-        if self._lasts("lag", not lag <= max(self._bound, _STALE_BOUND)):
+        lag = metrics.get("parity/stale_mean_abs", None if gap is None else 0.0)
+        if lag is not None and self._lasts("lag", not lag <= max(self._bound, _STALE_BOUND)):
             raise LastingFault(
                 f"for {self._patience} steps the samples were {lag:.3g} nats per token from the policy being trained: "
                 "lower optim.lr, or set rollout.max_staleness=0 to see whether the engine has the right weights"

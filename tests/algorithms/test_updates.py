@@ -70,7 +70,7 @@ def test_no_step_is_taken_on_nothing(name):
         ("grpo", {}, "reference"),
         ("grpo", {"kl_coef": 0.0, "ppo_epochs": 2}, ""),
         ("grpo", {"kl_in": "reward"}, "reference old_logprobs"),
-        ("gspo", {}, "old_logprobs"),
+        ("gspo", {}, ""),
         ("sft", {"mini_batches": 2}, "demonstrations"),
     ],
 )
@@ -112,7 +112,7 @@ def test_a_table_of_logits_learns_the_rewarded_reply_given_only_what_is_needed(n
     for step in range(25):
         with torch.no_grad():
             groups = [group(*(play() for _ in range(subject.settings.group_size))) for _ in range(2)]
-            old = score_all(groups, logits) if needs.old_logprobs else None
+            old = score_all(groups, logits) if needs.old_logprobs or subject.settings.mini_batches > 1 else None
             made = make_batch(subject, groups, old, score_all(groups, torch.zeros(2, 3)) if needs.reference else None)
         first_pass = None
         for _, batch in mini_batches(subject, made, seed=step):

@@ -41,7 +41,7 @@ class Needs:
     values: bool
     reference: bool
     entropy: bool  # the entropy's gradient
-    old_logprobs: bool  # a scoring pass before the update; otherwise the first update's own pass supplies them
+    old_logprobs: bool  # for the advantages, from a scoring pass; otherwise the update finds them
     demonstrations: bool  # replies are scripted, not sampled
 
 
@@ -60,8 +60,7 @@ class Algorithm:
             values=settings.has_critic,
             reference=settings.has_reference,
             entropy=settings.entropy_coef > 0,
-            old_logprobs=self._parts.policy_loss != "likelihood"
-            and (settings.has_critic or self._kl_in == "reward" or settings.mini_batches > 1),
+            old_logprobs=self._parts.policy_loss != "likelihood" and (settings.has_critic or self._kl_in == "reward"),
             demonstrations=imitates,
         )
 

@@ -53,15 +53,22 @@ class Learner:
     def update(self, batch: StepBatch) -> Metrics:
         """Takes an optimiser step for each mini-batch, and returns the batch's metrics with those of the steps."""
         algorithm, settings, updates = self.algorithm, self.algorithm.settings, []
+        imitates = algorithm.needs.demonstrations
         critic_only = 0 <= self.step - self.sft_steps < settings.critic_warmup_steps
         loss, seed = partial(algorithm.loss, critic_only=critic_only), derive_seed(self.seed, "mini-batches", self.step)
-        # Without a scoring pass, the first update that reads a group supplies its old log-probs.
+        mini_batches = list(batch.mini_batches(settings.mini_batches, settings.ppo_epochs, seed))
         old, unscored = batch.targets.old_logprobs, set[int]()
         if old is None:
             old, unscored = torch.zeros(sum(batch.lengths)), set(batch.sizes)
             batch = replace(batch, targets=replace(batch.targets, old_logprobs=old))
+            # The first update is on-policy and supplies its own old log-probs. Tied groups need none.
+            later = {slot for one in mini_batches[1:] for slot in one.slots if slot not in mini_batches[0].slots}
+            if later and not imitates:
+                bundles = batch.of_slots(sorted(later)).bundles
+                old[batch.tokens_of(bundles)] = self.backend.score(bundles).logprobs
+                unscored -= later
 
-        for mini_batch in batch.mini_batches(settings.mini_batches, settings.ppo_epochs, seed):
+        for mini_batch in mini_batches:
             part = algorithm.weigh(batch.of_slots(mini_batch.slots), mini_batch)
             if is_first_update := unscored.issuperset(mini_batch.slots):
                 part = Batch(part.bundles, replace(part.targets, old_logprobs=None))
@@ -74,7 +81,7 @@ class Learner:
         keys = dict.fromkeys(key for update in updates for key in update)
         means = {key: fmean(update[key] for update in updates if key in update) for key in keys}
         gaps = parity(batch.of_slots(slot for slot in batch.slots if slot not in unscored), self.step)
-        if batch.sizes and not (gaps or algorithm.needs.demonstrations) and (self.step + 1) % PARITY_INTERVAL == 0:
+        if batch.sizes and not (gaps or imitates) and (self.step + 1) % PARITY_INTERVAL == 0:
             gaps = self._parity_of(batch.bundles[:1])
         return {"loss/total": 0.0, "grad_norm": 0.0} | batch.metrics | means | gaps
 
