@@ -35,7 +35,9 @@ PARTS = {
     ),
     "step": BenchmarkPart("a step on new images", has_baseline=True),
     "seen": BenchmarkPart("a step on images seen before", repeats="step"),
-    "document": BenchmarkPart("a page or screen of about 1,000 image tokens, and short replies", _DOCUMENT, True),
+    "document": BenchmarkPart(
+        "a page or screen of about 1,000 image tokens, and short replies", _DOCUMENT, has_baseline=True, is_large=True
+    ),
     "document_seen": BenchmarkPart("that step on images seen before", _DOCUMENT, repeats="document"),
     "long": BenchmarkPart("replies of 256 tokens", {"new_tokens": 256}, has_baseline=True, is_large=True),
     "tower": BenchmarkPart("a trained vision tower", {"train_vision": True}, has_baseline=True, is_large=True),
@@ -66,6 +68,6 @@ PARTS = {
     "learning": BenchmarkPart("reward curves of a tiny model, beside TRL's", gpu_seconds=200),
 }
 DEFAULT_PARTS = {
-    "cpu": ["step", "seen", "document", "document_seen", "ablations", "sampling"],
+    "cpu": ["step", "seen", "ablations", "sampling"],
     "cuda": ["geo3k", "step", "turns", "sampling", "ablations"],
 }
