@@ -215,12 +215,11 @@ def test_a_view_changes_the_images_of_every_turn(tiny, tmp_path):
     views = [f"+algorithm.views.{name}.images={HERE}.{name}" for name in ("spoil", "unchanged")]
     groups = []
     with named(lambda rewards, group: groups.append(group) or rewards) as advantage:
-        more = [f"algorithm.advantage={advantage}", "algorithm.mini_batches=2"]  # these need a scoring pass
-        one_step(tiny("qwen2_5_vl"), tmp_path, "algorithm=grpo", *views, *more, turns=2)
+        one_step(tiny("qwen2_5_vl"), tmp_path, "algorithm=grpo", *views, f"algorithm.advantage={advantage}", turns=2)
     reference, group = Reference(tiny("qwen2_5_vl")), groups[0]
     for episode in group.episodes:
         first, second = episode.turns
-        assert episode.targets.views["unchanged"] == pytest.approx(episode.targets.old_logprobs, abs=1e-5)
+        assert episode.targets.views["unchanged"] == pytest.approx(episode.logprobs, abs=1e-5)
         opening, later = (
             Message("user", tuple(part if isinstance(part, str) else spoil(part.copy()) for part in message.content))
             for message in (*group.task.row.messages, *second.messages)

@@ -85,7 +85,7 @@ def test_the_engine_uses_the_kernels(tiny, calls, family, rank, kernels):
     engine = build_engine(policy, Settings())
     calls.clear()
     engine.generate([request], SamplingSettings())
-    assert set(calls) == kernels
+    assert set(calls) == kernels | ({"bias_gelu"} if family == "idefics3" else set())
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
