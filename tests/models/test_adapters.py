@@ -211,7 +211,8 @@ def test_an_export_keeps_a_small_update_and_says_how_to_serve_it(base, run, tmp_
     export(run, tmp_path / "rounded", dtype="bfloat16", tell=(notes := []).append)
     assert f"an error of {error_of(loaded(tmp_path / 'rounded'), base, run):.1%}" in notes[0]
 
-    for name, answer in {"is_available": True, "is_bf16_supported": True, "current_device": 0}.items():
+    gpu = {"is_available": True, "is_bf16_supported": True, "current_device": 0, "get_device_capability": (9, 0)}
+    for name, answer in gpu.items():
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer, **_: answer)
     dtypes = [ModelLoader(ModelSettings(path=str(one))).dtype for one in (tmp_path / "out", tmp_path / "rounded", run)]
     assert dtypes == ["float32", "bfloat16", "bfloat16"]

@@ -39,7 +39,8 @@ def _facts(func):
     name, has = func.overloadpacket.__name__, torch._C._dispatch_has_kernel_for_dispatch_key
     known = torch._C._dispatch_has_kernel(func.name())
     on_cuda = not known or torch._C._dispatch_has_computed_kernel_for_dispatch_key(func.name(), "CUDA")
-    if not torch.version.cuda:  # a CPU build of torch does not know which kernels CUDA has
+    # A CPU build of torch does not know which kernels CUDA has, and bitsandbytes registers its own only on a real GPU.
+    if not torch.version.cuda or func.namespace == "bitsandbytes":
         on_cuda = "mkldnn" not in func.name()
     return SimpleNamespace(
         name=name,
