@@ -1,7 +1,7 @@
 """OpenEnv's protocol. Its own client is not used: after a lost connection, it goes on in a new game without a word."""
 
 import json
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
@@ -36,14 +36,15 @@ class Session:
     def __init__(self, url: str) -> None:
         from websockets.sync.client import connect
 
-        self._url = url
-        self._socket = connect(
+        connection = connect(
             f"ws{url.removeprefix('http')}/ws",
             proxy=None if _is_local(url) else True,
             open_timeout=_SECONDS,
             ping_interval=None,  # a busy server may not answer. `env.call_timeout` bounds each call
             max_size=_MAX_MESSAGE_BYTES,
         )
+        self._url, self._open = url, ExitStack()
+        self._socket = self._open.enter_context(connection)
 
     def call(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
         from websockets import ConnectionClosed
@@ -72,7 +73,7 @@ class Session:
         with suppress(WebSocketException, TimeoutError):
             self._socket.send(json.dumps({"type": "close"}))
             self._socket.recv(_SECONDS)
-        self._socket.close()
+        self._open.close()
 
 
 def _is_local(url: str) -> bool:
