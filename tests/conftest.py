@@ -79,7 +79,7 @@ def hydra_composes_quickly():
         yield
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def frozen_heap():
     """Every training job collects garbage, and need not walk through the libraries' objects each time."""
     gc.collect()

@@ -248,7 +248,8 @@ def _own_flags() -> argparse.Namespace:
 
 def _register(config_dir: str | None = None, writes_folder: bool = False) -> None:
     store = ConfigStore.instance()
-    store.store("schema", Settings)
+    if "schema.yaml" not in store.repo:
+        store.store("schema", Settings)
     if config_dir and all(Path(config_dir, name).is_file() for name in ("config.yaml", "provenance.json")):
         store_recipe("repeat", values_to_repeat(Path(config_dir).absolute()))
         config_dir = None

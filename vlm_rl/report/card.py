@@ -14,7 +14,7 @@ from vlm_rl.errors import UserError
 from vlm_rl.models.trained import ModelSource, as_of_step, run_and_step
 from vlm_rl.report.costs import as_duration
 from vlm_rl.report.results import Score, gain, on_set, score, verdict_of
-from vlm_rl.report.runs import MODELS, SUPERVISED, Run, read_object
+from vlm_rl.report.runs import MODELS, SUPERVISED, Run, read_config
 from vlm_rl.tracking.files import Record
 from vlm_rl.tracking.provenance import read_provenance
 from vlm_rl.utils.live_code import PASSED
@@ -65,7 +65,7 @@ def model_card(checkpoint: Path, source: ModelSource, is_adapter: bool, knows_pr
         run = None
     if run:
         provenance = without_secrets(read_provenance(run.folder))
-        then = leaves(without_secrets(read_object(as_of_step(run.folder / "config.yaml", step), yaml.safe_load)))
+        then = leaves(without_secrets(read_config(as_of_step(run.folder / "config.yaml", step))))
         at_step = replace(run, settings=then).until(step)
         lines += _training(at_step, run, step, provenance)
         lines += _results(at_step, run, step)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -46,7 +47,7 @@ class Run:
         scoring = read_provenance(folder).get("scoring", {})
         digests = {key: value for key, value in scoring.items() if key.endswith((".code", ".fingerprint"))}
         history = comparable(_read_log(folder / "evaluations.jsonl"), scoring_id(folder))
-        secrets = secrets_in(config := read_object(folder / "config.yaml", yaml.safe_load))
+        secrets = secrets_in(config := read_config(folder / "config.yaml"))
         return cls(
             folder,
             settings=leaves(without_secrets(config)) | digests,
@@ -214,6 +215,10 @@ def read_object(path: Path, parse: Callable[[bytes], Any] = json.loads) -> Recor
         if not isinstance(value, dict):
             raise ValueError("it holds no keys")
     return value
+
+
+def read_config(path: Path) -> Record:
+    return read_object(path, partial(yaml.load, Loader=yaml.CSafeLoader))
 
 
 def _read_log(path: Path) -> list[Record]:

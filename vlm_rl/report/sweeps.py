@@ -5,10 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from vlm_rl.errors import UserError
-from vlm_rl.report.runs import SWEEP_FILE, Run, read_object
+from vlm_rl.report.runs import SWEEP_FILE, Run, read_config
 from vlm_rl.utils.nested import leaves
 from vlm_rl.utils.secrets import without_secrets
 
@@ -29,7 +27,7 @@ class Plan(NamedTuple):
 def plan_of(sweep: Path, runs: Sequence[Run]) -> Plan | None:
     """Return None if the jobs cannot be listed, as when a sweeper chooses them while it runs."""
     try:
-        config = leaves(read_object(sweep / SWEEP_FILE, yaml.safe_load))
+        config = leaves(read_config(sweep / SWEEP_FILE))
     except UserError:
         return None
     if not str(config.get("hydra.sweeper._target_")).endswith("BasicSweeper") or not (jobs := _jobs_in(config)):

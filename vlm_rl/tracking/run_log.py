@@ -69,7 +69,7 @@ class RunLog(Log):
 
     `mixed_envs` keeps the per-env metrics coming in steps that happen to sample from one env alone.
     `on_checkpoint` is called after each checkpoint and at the end, and may return the report's path. `on_progress` is
-    called at the start, after each evaluation, and after a step when that costs little.
+    called at the start, and after a step or an evaluation when that costs little.
     """
 
     folder: Path
@@ -134,8 +134,7 @@ class RunLog(Log):
         self.training_seconds += record.get("time/step", 0)
         loss = record.get("loss/sft")
         self._progress.advance(step, record["reward/mean"], loss, self._max_seconds - self.training_seconds)
-        if time.monotonic() >= self._report_due:
-            self._report()
+        self._report()
 
     def log_eval(self, step: int, name: str, results: Record) -> None:
         """`name` is "baseline", "warm_start" or "model". A second one of that name and step replaces the first."""
@@ -208,9 +207,9 @@ class RunLog(Log):
         return summary
 
     def _report(self) -> None:
-        start = time.monotonic()
-        self._on_progress()
-        self._report_due = start + (time.monotonic() - start) / REPORT_SHARE
+        if (start := time.monotonic()) >= self._report_due:
+            self._on_progress()
+            self._report_due = start + (time.monotonic() - start) / REPORT_SHARE
 
     def _log_events(self, step: int, groups: Sequence[GroupSummary]) -> None:
         stage = max((group.task.stage for group in groups), key=lambda stage: stage.index, default=None)

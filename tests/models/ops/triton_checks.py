@@ -1,7 +1,6 @@
-"""Run as a program, because Triton chooses between its compiler and its interpreter on import. It prints JSON."""
+"""`interpreted` runs as a program, because Triton chooses between its compiler and its interpreter on import."""
 
 import json
-import sys
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -74,4 +73,4 @@ def compiled(capability, shared_kib, dtype, *head_sizes):
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
+    print(json.dumps(interpreted()))
