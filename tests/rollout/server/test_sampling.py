@@ -44,6 +44,18 @@ def test_logprobs_are_the_trainers_and_banned_tokens_never_come(sampler):
             torch.testing.assert_close(sampled, expected, atol=1e-3, rtol=0)
 
 
+def test_a_reply_goes_on_after_a_token_at_which_only_the_server_stops(sampler):
+    policy, engine = sampler
+    eos, policy.family.stop_ids = policy.family.chat.tokenizer.eos_token_id, {policy.family.image_token_id}
+    policy.bias[eos] = 6
+    engine.sync_weights()
+    [completions] = engine.generate(requests_for(policy, 3)[:1], SamplingSettings())
+    replies = [completion.token_ids for completion in completions]
+    assert all(len(reply) == 6 for reply in replies) and any(eos in reply[:-1] for reply in replies)
+    sampled = torch.tensor([logprob for completion in completions for logprob in completion.logprobs])
+    torch.testing.assert_close(sampled, trainers_logprobs(policy, mixed_rows()[0], replies), atol=1e-3, rtol=0)
+
+
 def test_an_aborted_reply_is_never_returned(sampler):
     policy, engine = sampler
     engine._settings.retries, client = 0, engine._clients[0]
@@ -114,7 +126,8 @@ def test_a_small_update_is_evaluated_whole_in_bfloat16(tiny, launched, tmp_path,
     assert norms[0] > 0 and abs(norms[1] / norms[0] - 1) < 0.01
 
 
-def test_a_zoom_episode_completes(tiny, served, tmp_path):
+def test_a_zoom_episode_completes(tiny, served, tmp_path, monkeypatch):
+    monkeypatch.setattr("vlm_rl.backends.learner.PARITY_INTERVAL", 1)  # its groups may tie
     data = [f"data.{split}='drawn://zoom/{split}?rows=2'" for split in ("train", "val")]
     small = "trainer.groups_per_batch=2 algorithm.group_size=3 eval.num_episodes=0 sampling.max_new_tokens=24"
     taught = "trainer.sft_steps=30 trainer.total_steps=31 optim.lr=5e-3 sampling.temperature=0.5 model.max_pixels=4096"

@@ -44,6 +44,7 @@ class Answer(NamedTuple):
     is_aborted: bool
     prompt_ids: Sequence[int]
     weight_versions: set[str]
+    has_stopped: bool = False  # at a stop token or string, which may be one that only the server stops at
 
 
 class ServerGeneration(ABC):
@@ -65,6 +66,19 @@ class ServerGeneration(ABC):
         """Each sample's reply, sampled on from what it has."""
         stops = [StopStrings([*sampling.stop, *sample.stop], self._family) for sample in request.samples]
         replies = list(replies)
+        # SGLang also stops at the language model's own end token, where SmolVLM in transformers goes on.
+        while not all(map(self._is_whole, request.samples, replies, stops)):
+            self._extend(client, request, sampling, replies, stops)
+        return replies
+
+    def _extend(
+        self,
+        client: ServerClient,
+        request: Request,
+        sampling: SamplingSettings,
+        replies: list[Completion],
+        stops: Sequence[StopStrings],
+    ) -> None:
         rest = {
             place: _rest_of(sample, reply)
             for place, (sample, reply) in enumerate(zip(request.samples, replies, strict=True))
@@ -78,14 +92,14 @@ class ServerGeneration(ABC):
             token_ids = (*before.token_ids, *answer.token_ids)
             end = stops[place].end_in(token_ids, len(before.token_ids))
             replies[place] = Completion(token_ids[:end], (*before.logprobs, *answer.logprobs)[:end])
-            if not (answer.is_aborted or self._is_whole(request.samples[place], replies[place], stops[place])):
+            may_go_on = answer.is_aborted or (answer.has_stopped and answer.token_ids)
+            if not (may_go_on or self._is_whole(request.samples[place], replies[place], stops[place])):
                 raise Refused(
                     f"it cut a reply off at {len(answer.token_ids)} of {sample.max_new_tokens} tokens, after a prompt "
                     f"of {len(prompt)}. Give it more memory or context, or set sampling.max_episode_tokens"
                 )
-        if not all(map(self._is_whole, request.samples, replies, stops)):
+        if any(one.is_aborted for one in answers) and not all(map(self._is_whole, request.samples, replies, stops)):
             raise Aborted(replies)
-        return replies
 
     @abstractmethod
     def _ask(self, client: ServerClient, request: Request, sampling: SamplingSettings) -> list[Answer]:

@@ -79,4 +79,5 @@ def _answer(reply: dict[str, Any]) -> Answer:
         finish["type"] == "abort",
         reply.get("prompt_token_ids") or (),
         {info.get("weight_version")},
+        isinstance(finish.get("matched"), int),
     )

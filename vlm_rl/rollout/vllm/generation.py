@@ -83,5 +83,6 @@ def _answers(reply: dict[str, Any], count: int) -> list[Answer]:
                 choice["finish_reason"] == "abort",
                 reply["prompt_token_ids"],
                 {span["version"] for span in choice["weight_versions"]},
+                choice["finish_reason"] == "stop",
             )
     return answers
