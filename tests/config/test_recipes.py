@@ -118,3 +118,13 @@ def test_mixed_envs_are_drawn_by_weight_and_reported_apart(tiny, tmp_path):
     )
     assert sorted(pq.read_table(tmp_path / "episodes")["env"].to_pylist()) == ["nlvr2"] * 2 + ["vqa"] * 6
     assert "consistency" in json.loads((tmp_path / "eval.json").read_text())["model"]["by_env"]["nlvr2"]
+
+
+def test_a_recipe_of_an_earlier_config_dir_is_not_found_in_a_later_one(tmp_path):
+    for folder in ("earlier", "later"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "earlier/mine.yaml").write_text("seed: 3\n")
+    for _ in range(2):
+        assert compose(["+recipe=mine"], config_dir=str(tmp_path / "earlier")).seed == 3
+        with pytest.raises(UserError, match="recipe/mine"):
+            compose(["+recipe=mine"], config_dir=str(tmp_path / "later"))

@@ -251,18 +251,10 @@ def _register(config_dir: str | None = None, writes_folder: bool = False) -> Non
     if "schema.yaml" not in store.repo:
         store.store("schema", Settings)
     if config_dir and all(Path(config_dir, name).is_file() for name in ("config.yaml", "provenance.json")):
+        _store_recipes(store, find_recipes(None))
         store_recipe("repeat", values_to_repeat(Path(config_dir).absolute()))
-        config_dir = None
-    for name, path in find_recipes(config_dir).items():
-        if _stored_recipes.get((store, name)) == (text := path.read_bytes()):
-            continue
-        try:
-            recipe: Any = OmegaConf.load(path)
-        except yaml.YAMLError as error:
-            raise UserError(f"{path} is not valid YAML: {error}") from None
-        if isinstance(recipe, DictConfig):
-            store.store(name, recipe, group="recipe", package="_global_")
-            _stored_recipes[store, name] = text
+    else:
+        _store_recipes(store, find_recipes(config_dir))
     OmegaConf.register_new_resolver(
         "folder", lambda chosen, default: os.path.expanduser(chosen or default), replace=True
     )
@@ -276,6 +268,23 @@ def _register(config_dir: str | None = None, writes_folder: bool = False) -> Non
         "if_server", lambda engine, value, other: other if engine == "embedded" else value, replace=True
     )
     store.store("command", {} if writes_folder else {"hydra": {"run": {"dir": "."}}}, package="_global_")
+
+
+def _store_recipes(store: ConfigStore, recipes: Mapping[str, Path]) -> None:
+    """The store lasts as long as the process, so the recipes of an earlier call's folder are taken out of it."""
+    for owner, name in list(_stored_recipes):
+        if owner is store and name not in recipes:
+            del _stored_recipes[store, name], store.repo["recipe"][f"{name}.yaml"]
+    for name, path in recipes.items():
+        if _stored_recipes.get((store, name)) == (text := path.read_bytes()):
+            continue
+        try:
+            recipe: Any = OmegaConf.load(path)
+        except yaml.YAMLError as error:
+            raise UserError(f"{path} is not valid YAML: {error}") from None
+        if isinstance(recipe, DictConfig):
+            store.store(name, recipe, group="recipe", package="_global_")
+            _stored_recipes[store, name] = text
 
 
 def _unknown_key(key: str) -> str:
