@@ -98,7 +98,8 @@ def test_reward_rises(tiny, served, tmp_path, staleness):
     metrics = train_colours(tiny("qwen3_vl"), run, *served("qwen3_vl"), reward, *learning.split(), *steps.split())
     rewards = [step["reward/mean"] for step in metrics]
     assert min(rewards[:3]) < 0.7 < fmean(rewards[-4:])  # chance is 0.5, give or take 0.045
-    assert ("policy/importance_weight" in metrics[-1]) == bool(staleness)
+    updated = [step for step in metrics if step["advantage/tied_groups"] < 1]  # late steps may get every reply right
+    assert ("policy/importance_weight" in updated[-1]) == bool(staleness)
     episodes = pq.read_table(run / "episodes").to_pylist()
     ages = {episode["step"] - 1 - episode["policy_version"] for episode in episodes if episode["step"] > staleness}
     assert max(ages) == staleness and (staleness > 1 or len(ages) == 1)
