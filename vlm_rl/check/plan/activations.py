@@ -5,7 +5,7 @@ totals with those of real passes on a simulated GPU.
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from PIL import Image
@@ -38,7 +38,7 @@ def key_bytes(text: Any, size: int) -> int:
     return 2 * size * heads * _head_size(text)
 
 
-@cache
+@lru_cache(maxsize=1)  # each entry keeps a tokenizer alive, and a sweep loads one for each job
 def decoder_stack(shapes: Shapes, family: ModelFamily, size: int) -> Stack:
     text, layers = family.text_config, shapes.model.get_decoder().layers
     hidden, queries = text.hidden_size, text.num_attention_heads * _head_size(text)
@@ -73,7 +73,7 @@ def decoder_stack(shapes: Shapes, family: ModelFamily, size: int) -> Stack:
     )
 
 
-@cache
+@lru_cache(maxsize=1)
 def tower_stack(shapes: Shapes, family: ModelFamily, size: int) -> Stack:
     """The vision tower's memory per image token of the decoder. Each such token comes from several patches."""
     blocks = [one for one in shapes.model.modules() if isinstance(one, GradientCheckpointingLayer)]

@@ -77,7 +77,8 @@ def _batch(job: Job, prompts: int, samples: int) -> _Batch:
         images = episode.prompt_images + episode.branch_images
         return _Batch(0, job.episode_key_bytes + _prefill(job, episode.prompt + episode.branch, images))
     max_bytes = cache_limit(job)
-    cache = _grown_cache(family, job.dtype, max_bytes, 0)
+    layout = (kv_shape(family.text_config), tuple(family.recurrent_layers), family.state_bytes, job.dtype)
+    cache = _grown_cache(*layout, max_bytes, 0)
     pages = pages_for(episode.prompt) + samples * pages_for(episode.branch + STRETCH)
     reply = episode.replies // episode.turns
     at_first = pages_for(episode.prompt) + samples * pages_to_admit(0, 0, reply)
@@ -86,7 +87,7 @@ def _batch(job: Job, prompts: int, samples: int) -> _Batch:
     # Finished sequences keep their pages and recurrent states for a next turn, until the room is needed.
     waiting = min((prompts - running) * (1 + samples), cache.budget // 4 // (cache.state_pages or 1))
     held = min(prompts, running + waiting // (1 + samples)) if cache.state_pages else prompts
-    cache = _grown_cache(family, job.dtype, max_bytes, min(held * pages, max(cache.most_pages, pages)))
+    cache = _grown_cache(*layout, max_bytes, min(held * pages, max(cache.most_pages, pages)))
 
     most = pack_tokens(family, job.device)
     at_once = min(running, max(most // episode.prompt, 1))
@@ -103,10 +104,12 @@ def _batch(job: Job, prompts: int, samples: int) -> _Batch:
 
 
 @lru_cache
-def _grown_cache(family: FastFamily, dtype: str, max_bytes: int, pages: int) -> PagedCache:
+def _grown_cache(
+    shape: tuple[int, int, int], recurrent: tuple[int, ...], state_bytes: int, dtype: str, max_bytes: int, pages: int
+) -> PagedCache:
     """Build the engine's real KV cache on the meta device, and grow it to `pages` pages."""
     like = torch.empty(0, dtype=getattr(torch, dtype), device="meta")
-    cache = PagedCache(kv_shape(family.text_config), like, max_bytes, family.recurrent_layers, family.state_bytes)
+    cache = PagedCache(shape, like, max_bytes, recurrent, state_bytes)
     cache.reserve(Cached(), PAGE * pages)
     return cache
 
