@@ -25,6 +25,7 @@ from tests.processes import ended, start_command, wait_until
 from tests.reference import Reference
 from vlm_rl.algorithms.views import View
 from vlm_rl.envs import BaseEnv, EpisodeEnv
+from vlm_rl.envs.hosting import HostedEnv
 from vlm_rl.envs.mutation import refuse_changed_state
 from vlm_rl.envs.per_episode import for_episode
 from vlm_rl.errors import UserError
@@ -35,6 +36,9 @@ from vlm_rl.rollout.groups import Rollout
 from vlm_rl.settings import SamplingSettings, Settings
 from vlm_rl.testing import try_env
 from vlm_rl.types import Reply, Row, Task, images_in
+from vlm_rl.utils import event_loop
+from vlm_rl.utils.background import in_background
+from vlm_rl.utils.user_calls import CallThread
 
 HERE = "tests.envs.test_episode_env"
 MOST_LETTERS_END_A_TURN = f"sampling.stop=[{','.join('abcdefghijklmopqrstuvwxzABCDEFGHIJKLMOPQRSTUVWXZ')}]"
@@ -120,6 +124,41 @@ def test_an_interrupted_rollout_leaves_nothing_open(tiny, tmp_path):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert not held(tmp_path)
+
+
+def test_an_interrupt_within_a_group_closes_the_event_loop():
+    """Or its finalizer would run at any later moment, and could swallow the next Ctrl-C."""
+    loops = []
+
+    async def episode():
+        loops.append(asyncio.get_running_loop())
+        raise KeyboardInterrupt
+
+    async def group():
+        await asyncio.gather(episode(), asyncio.sleep(600))
+
+    with pytest.raises(KeyboardInterrupt):
+        event_loop.run(group(), lambda _: False)
+    assert loops[0].is_closed()
+
+
+def test_closing_does_not_wait_for_a_call_that_is_stuck_starting_its_thread(tmp_path, monkeypatch):
+    is_starting, may_start = threading.Event(), threading.Event()
+
+    def stuck(name):
+        is_starting.set()
+        may_start.wait()
+        return CallThread(name)
+
+    monkeypatch.setattr("vlm_rl.envs.hosting.CallThread", stuck)
+    env = HostedEnv(Holder, {"folder": tmp_path}, None, None, {})
+    call = in_background(lambda: env.call(None))
+    is_starting.wait()
+    try:
+        in_background(env.close).result(20)
+    finally:
+        may_start.set()
+    assert "closed" in str(call.exception()) and not held(tmp_path)
 
 
 class Counting(EpisodeEnv):

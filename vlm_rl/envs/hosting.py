@@ -62,12 +62,14 @@ class HostedEnv:
 
         _close_at_exit()
         with _stopping_here_if_the_process_ends():
+            # Outside the lock, which `close` needs: a caller that is cancelled while starting a thread may hang.
+            thread = self._thread or CallThread("episode")
             with self._lock:
                 if self._is_closed:
+                    thread.close()
                     raise RuntimeError("the episode is closed")
-                _opened_in[self] = os.getpid()
-                self._thread = self._thread or CallThread("episode")
-                self._latest = future = self._thread.submit(run)
+                _opened_in[self], self._thread = os.getpid(), thread
+                self._latest = future = thread.submit(run)
             return result_of(future)
 
     def close(self) -> None:

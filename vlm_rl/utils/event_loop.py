@@ -5,7 +5,7 @@ import selectors
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from threading import Lock
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ IdleWork = Callable[[Callable[[], bool]], bool]
 def run(main: Coroutine[Any, Any, Result], when_idle: IdleWork) -> Result:
     """As `asyncio.run`. Whenever every coroutine waits, it calls `when_idle`."""
     loop = asyncio.SelectorEventLoop(selector := _WorkingSelector(when_idle))
-    with outside_any_loop():
+    with outside_any_loop(), closing(loop):
         try:
             return loop.run_until_complete(main)
         finally:
@@ -27,7 +27,6 @@ def run(main: Coroutine[Any, Any, Result], when_idle: IdleWork) -> Result:
                 task.cancel()
             if tasks:
                 loop.run_until_complete(asyncio.wait(tasks, timeout=1))
-            loop.close()
 
 
 def run_now(coroutine: Coroutine[Any, Any, Result]) -> Result:
