@@ -1,11 +1,9 @@
-"""`vlm_rl.predict`, and what else a trained run must give once its data and its code are gone."""
+"""`vlm_rl.predict` on a run, a checkpoint or an export."""
 
 import csv
 import gc
-import json
 import os
 import re
-import shlex
 import shutil
 import signal
 import weakref
@@ -14,12 +12,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from openpyxl import load_workbook
 
 import vlm_rl
 from tests.envs.agent.programs import client_of
-from tests.helpers import noise, read_metrics, without_times
-from vlm_rl import main
+from tests.predict.files import NAMES, write_lines
 from vlm_rl.config import compose
 from vlm_rl.config.prompting import Prompting
 from vlm_rl.data.dataset import Dataset
@@ -27,71 +23,20 @@ from vlm_rl.data.questions import Question, questions_of
 from vlm_rl.envs.agent import image_part
 from vlm_rl.envs.stepping import reset_env, step_env
 from vlm_rl.errors import UserError
-from vlm_rl.export import export
 from vlm_rl.job.launch import launch
 from vlm_rl.models.families.base import ModelFamily
 from vlm_rl.models.loading import ModelLoader
-from vlm_rl.models.trained import PROMPTING_FILE, ModelSource
+from vlm_rl.models.trained import PROMPTING_FILE
 from vlm_rl.predict import job
 from vlm_rl.predict.asking import Asker
 from vlm_rl.predict.options import Options, settings_for
-from vlm_rl.report.card import model_card
 from vlm_rl.rollout.groups import Rollout
 from vlm_rl.settings import DataSettings
 from vlm_rl.tracking.episodes import episode_rows
 from vlm_rl.types import Reply, images_in, text_of
 from vlm_rl.utils.collectives import all_gather
-from vlm_rl.utils.tables import WRITERS
 
-SECRET = "sk-A1b2C3d4E5f6G7h8J9k0"
-NAMES = [f"{number}.png" for number in range(5)]
 TOKENS = ["prompt_token_ids", "image_digests", "reply_token_ids"]
-RECIPE = """
-defaults:
-  - override /env: classify
-  - override /algorithm: grpo
-model: {max_pixels: 3136, device: cpu, lora: {rank: 2}}
-env:
-  labels: [red, blue]
-  instruction: "One of {labels}."
-  rewards: {mine: {_target_: "mine/reward.py:score", api_key: "${oc.env:MY_KEY}"}}
-data: {train: train.jsonl, val: val.jsonl, system_prompt: 'Pay \\${5}.', prompt_template: mine/ask.jinja}
-algorithm: {group_size: 2}
-optim: {lr: 0.03}
-sampling: {max_new_tokens: 4}
-trainer: {total_steps: 3, sft_steps: 1, groups_per_batch: 2, eval_interval: 2, checkpoint_interval: 1}
-eval: {constant_answers: 0, shuffled_images: false}
-"""
-
-
-def write_lines(path, rows):
-    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-@pytest.fixture(scope="module")
-def home(tiny, tmp_path_factory):
-    """A run with the user's own recipe, reward and template, which has moved, and whose sources are deleted."""
-    home = tmp_path_factory.mktemp("home")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(home)
-        patch.setenv("MY_KEY", SECRET)
-        for folder in ("photos", "mine", "others"):
-            Path(folder).mkdir()
-        for split, folder, first in (("val", "photos", 0), ("train", "others", 10)):
-            for number, name in enumerate(NAMES):
-                noise(120, 90, first + number).save(f"{folder}/{name}")
-            rows = [{"image": f"{folder}/{name}", "question": "Which colour?", "answer": "red"} for name in NAMES]
-            write_lines(f"{split}.jsonl", rows)
-        Path("mine/photos.yaml").write_text(RECIPE)
-        Path("mine/ask.jinja").write_text("Look. {{ content }}\n")
-        Path("mine/sibling.py").write_text("BASE = 7\n")
-        reward = "from sibling import BASE\ndef score(reply, task, api_key): return sum(reply.token_ids) % BASE\n"
-        Path("mine/reward.py").write_text(reward)
-        main.train(compose(["+recipe=photos", f"model.path={tiny('qwen2_vl')}", f"output_dir={home}/first"], "mine"))
-        Path("first").rename("run")
-        shutil.rmtree("mine")
-        export("run/checkpoints/step_2", "exported")
-    return home
 
 
 @pytest.fixture
@@ -324,19 +269,6 @@ def test_what_the_training_prompts_share_is_kept_for_a_new_question(tmp_path):
     assert question_of("What? <image>", "What? <image>").prompt(None, 1, None)[1]["content"] == "What? <image>"
 
 
-def test_no_reply_becomes_a_formula(tmp_path):
-    texts = ["=1+1", " @SUM(A1)", "-2+3", "\tx", "-5", "007", 'a,"b"\nc', "é"]
-    for suffix, writer in WRITERS.items():
-        with writer(tmp_path / f"out{suffix}", ["reply"]) as write:
-            for text in texts:
-                write([text])
-    assert list(pd.read_csv(tmp_path / "out.csv", dtype=str).reply) == [f"'{one}" for one in texts[:4]] + texts[4:]
-    assert list(pd.read_parquet(tmp_path / "out.parquet").reply) == texts
-    assert list(pd.read_json(tmp_path / "out.jsonl", lines=True, dtype=False).reply) == texts
-    cells = [(cell.value, cell.data_type) for [cell] in load_workbook(tmp_path / "out.xlsx").active.iter_rows(2)]
-    assert cells == [(text, "s") for text in texts]
-
-
 def parameter_names(settings):
     policy, _ = ModelLoader(settings.model).load_on_meta(merge_lora=False)
     return all_gather([name for name, _ in policy.named_parameters()])
@@ -356,59 +288,3 @@ def test_two_ranks_predict_and_evaluate_as_one_does(home, predict, tmp_path):
 
     first, second = launch(parameter_names, compose([*model, "nproc=2"]))  # as for a server with unmerged adapters
     assert first == second and any("lora_A" in name for name in second)
-
-
-def test_the_card_has_its_own_steps_results_and_no_secret(home, tmp_path):
-    card = (home / "exported/README.md").read_text()
-    history = map(json.loads, (home / "run/evaluations.jsonl").read_text().splitlines())
-    rewards = {one["step"]: f"{one['results']['reward']:.3f}" for one in history}
-    rows = dict(re.findall(r"^\| (untrained|warm start|this model).*? \| ([\d.]+)", card, re.MULTILINE))
-    assert rows == {"untrained": rewards[0], "warm start": rewards[1], "this model": rewards[2]}
-    assert rewards[2] != rewards[3] and "1 supervised step, and then 1 RL step with `grpo`" in card
-    assert not [path for path in (home / "exported").iterdir() if SECRET.encode() in path.read_bytes()]
-
-    shutil.copytree(home / "run", run := tmp_path / "run", symlinks=True)
-    lines = (run / "evaluations.jsonl").read_text().splitlines(keepends=True)
-    (run / "evaluations.jsonl").write_text("".join(line for line in lines if json.loads(line)["step"] != 2))
-    export(run / "checkpoints/step_2", tmp_path / "unevaluated", adapter=True)
-    card = (tmp_path / "unevaluated/README.md").read_text()
-    assert "was not evaluated" in card and rewards[3] not in card and "library_name: peft" in card
-    assert "4 bits" not in card and "vlm_rl.predict" in card
-
-    quantized = ModelSource("org/base", quantization="nf4")
-    assert "Load the base in the same way" in model_card(tmp_path, quantized, True, True, False)
-    card = model_card(tmp_path, quantized, False, True, is_game=True)
-    assert "Do not quantize them again" in card and "vlm_rl.predict" not in card
-
-
-def test_the_cards_command_repeats_the_run_from_its_moved_folder(home, monkeypatch):
-    monkeypatch.chdir(home)
-    [command] = re.findall(r"^python -m vlm_rl\.main (.*)", Path("exported/README.md").read_text(), re.MULTILINE)
-    flag, folder, *overrides = shlex.split(command)
-    monkeypatch.setenv(re.search(r"oc\.env:(\w+)", command)[1], SECRET)
-    assert (flag, folder) == ("--config-dir", "run")
-    main.train(compose([*overrides, "eval.num_episodes=0", "trainer.eval_interval=0"], folder))
-    assert without_times(read_metrics("run_repeated")) == without_times(read_metrics("run"))
-    other = compose([*overrides, "algorithm=rloo", "seed=1"], folder)
-    assert (other.algorithm.name, other.seed, other.data.system_prompt) == ("rloo", 1, "Pay ${5}.")
-
-
-def test_a_closure_is_a_reward_and_the_episodes_are_a_frame(home, tiny, tmp_path):
-    seen, data = [], f"data.train={home / 'train.jsonl'}"
-
-    def counted(reply, task):
-        seen.append(reply.text)
-        return len(seen)
-
-    job = ["env=custom", "algorithm=grpo", data, f"model.path={tiny('qwen2_vl')}", "model.device=cpu"]
-    job += ["trainer.total_steps=1", "trainer.groups_per_batch=1", "algorithm.group_size=2", "eval.num_episodes=0"]
-    job += ["sampling.max_new_tokens=2", f"output_dir={tmp_path}", "+env.rewards.count.weight=0.5"]
-    vlm_rl.train(job, rewards={"count": counted})
-    episodes = vlm_rl.read_episodes(tmp_path)
-    assert list(episodes["reward/count"]) == [1, 2] == list(2 * episodes.reward) and list(episodes.reply) == seen
-    assert list(episodes.ground_truth) == ["red"] * 2
-    assert "seen.append" in (tmp_path / "user_code/passed_functions.txt").read_text()
-    with pytest.raises(UserError, match="count was passed from Python"):
-        main.train(compose(["+recipe=repeat", f"output_dir={tmp_path / 'again'}"], str(tmp_path)))
-    with pytest.raises(UserError, match="has no evaluation 'model'"):
-        vlm_rl.read_episodes(tmp_path, "model")

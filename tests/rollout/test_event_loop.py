@@ -15,6 +15,7 @@ from vlm_rl.rollout.engine import Completion, Engine
 from vlm_rl.rollout.groups import Rollout
 from vlm_rl.settings import SamplingSettings
 from vlm_rl.types import Row, Task
+from vlm_rl.utils import event_loop
 
 
 class Notes(Engine):
@@ -114,3 +115,19 @@ def test_a_breakpoint_in_an_env_or_a_reward_stops_there(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", program], input=typed, text=True, cwd=ROOT)
     assert "'the env'" in output and "'the reward'" in output and "scored 1.0" in output
     assert output.count("run_episode()") == 2
+
+
+def test_an_interrupt_within_a_group_closes_the_event_loop():
+    """Or its finalizer would run at any later moment, and could swallow the next Ctrl-C."""
+    loops = []
+
+    async def episode():
+        loops.append(asyncio.get_running_loop())
+        raise KeyboardInterrupt
+
+    async def group():
+        await asyncio.gather(episode(), asyncio.sleep(600))
+
+    with pytest.raises(KeyboardInterrupt):
+        event_loop.run(group(), lambda _: False)
+    assert loops[0].is_closed()
