@@ -128,3 +128,13 @@ def test_a_recipe_of_an_earlier_config_dir_is_not_found_in_a_later_one(tmp_path)
         assert compose(["+recipe=mine"], config_dir=str(tmp_path / "earlier")).seed == 3
         with pytest.raises(UserError, match="recipe/mine"):
             compose(["+recipe=mine"], config_dir=str(tmp_path / "later"))
+
+
+def test_stored_values_of_an_earlier_call_are_not_a_recipe_in_a_later_one(tmp_path):
+    (tmp_path / "stored.yaml").write_text("seed: 3\n")
+    for _ in range(2):
+        assert compose(["+recipe=stored"], config_dir=str(tmp_path)).seed == 3
+        assert compose([], config_dir=str(tmp_path), base={"seed": 4}).seed == 4
+    compose([], base={"seed": 4})
+    with pytest.raises(UserError, match="recipe/stored"):
+        compose(["+recipe=stored"])

@@ -6,10 +6,13 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import read_metrics, without_times
 from tests.predict.files import SECRET
 from vlm_rl import main
 from vlm_rl.config import compose
+from vlm_rl.errors import UserError
 from vlm_rl.export import export
 from vlm_rl.models.trained import ModelSource
 from vlm_rl.report.card import model_card
@@ -48,3 +51,5 @@ def test_the_cards_command_repeats_the_run_from_its_moved_folder(home, monkeypat
     assert without_times(read_metrics("run_repeated")) == without_times(read_metrics("run"))
     other = compose([*overrides, "algorithm=rloo", "seed=1"], folder)
     assert (other.algorithm.name, other.seed, other.data.system_prompt) == ("rloo", 1, "Pay ${5}.")
+    with pytest.raises(UserError, match="recipe/repeat"):
+        compose(overrides)

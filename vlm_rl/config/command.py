@@ -50,7 +50,8 @@ log = logging.getLogger(__name__)
 
 _CONF = str(shipped_folder("conf"))
 _program = ContextVar[list[str]]("program")
-_stored_recipes: dict[tuple[ConfigStore, str], bytes] = {}  # parsing them all again would double a `compose`'s time
+# The text of each recipe that has a file. Parsing them all again would double a `compose`'s time.
+_stored_recipes: dict[tuple[ConfigStore, str], bytes | None] = {}
 
 
 def run_command(command: Callable[[Settings], Any], about: str, writes_folder: bool = True) -> None:
@@ -102,7 +103,7 @@ def compose(overrides: Sequence[str], config_dir: str | None = None, base: Mappi
     with _explained_errors():
         _register(config_dir)
         if base:
-            store_recipe("stored", base)
+            _store_values(ConfigStore.instance(), "stored", base)
             overrides = ["+recipe=stored", *overrides]
         with hydra.initialize_config_dir(_CONF, version_base="1.3"):
             return _as_chosen(to_settings(hydra.compose("config", list(overrides))), overrides, Choices(frozenset()))
@@ -252,7 +253,7 @@ def _register(config_dir: str | None = None, writes_folder: bool = False) -> Non
         store.store("schema", Settings)
     if config_dir and all(Path(config_dir, name).is_file() for name in ("config.yaml", "provenance.json")):
         _store_recipes(store, find_recipes(None))
-        store_recipe("repeat", values_to_repeat(Path(config_dir).absolute()))
+        _store_values(store, "repeat", values_to_repeat(Path(config_dir).absolute()))
     else:
         _store_recipes(store, find_recipes(config_dir))
     OmegaConf.register_new_resolver(
@@ -271,7 +272,7 @@ def _register(config_dir: str | None = None, writes_folder: bool = False) -> Non
 
 
 def _store_recipes(store: ConfigStore, recipes: Mapping[str, Path]) -> None:
-    """The store lasts as long as the process, so the recipes of an earlier call's folder are taken out of it."""
+    """The store lasts as long as the process, so the recipes of an earlier call are taken out of it."""
     for owner, name in list(_stored_recipes):
         if owner is store and name not in recipes:
             del _stored_recipes[store, name], store.repo["recipe"][f"{name}.yaml"]
@@ -285,6 +286,11 @@ def _store_recipes(store: ConfigStore, recipes: Mapping[str, Path]) -> None:
         if isinstance(recipe, DictConfig):
             store.store(name, recipe, group="recipe", package="_global_")
             _stored_recipes[store, name] = text
+
+
+def _store_values(store: ConfigStore, name: str, values: Mapping[str, Any]) -> None:
+    store_recipe(name, values)
+    _stored_recipes[store, name] = None
 
 
 def _unknown_key(key: str) -> str:
