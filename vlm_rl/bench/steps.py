@@ -49,6 +49,7 @@ def report(results: Mapping[ScheduledStep, list[Metrics]]) -> Iterator[str]:
     medians = {turn: {key: median(step[key] for step in steps) for key in steps[0]} for turn, steps in results.items()}
     timed = [turn for turn in results if turn[1] in (NEW, SEEN)]
     if timed:
+        yield "MFU counts the prompt once per reply, as EasyR1 does. We compute it once per group, so it can pass 100%."
         yield f"{'':40}{'s/step':>8}{'range':>18}{'tokens/s':>10}{'MFU':>6}{'peak GB':>9}  prompt + reply tokens"
     for side, kind in timed:
         typical, seconds = medians[side, kind], [step["seconds"] for step in results[side, kind]]
